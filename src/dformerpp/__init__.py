@@ -1,0 +1,45 @@
+"""RGB-D semantic segmentation with DFormer++."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# Names are imported on first use, so that `dformerpp --help` does not wait for PyTorch.
+_HOMES = {
+    "InputError": "errors",
+    "Interrupted": "errors",
+    "Result": "inference.result",
+    "Segmenter": "inference.segmenter",
+    "create_model": "models",
+    "demo": "walkthrough",
+    "evaluate": "evaluation.api",
+    "import_checkpoint": "weights.authors",
+    "list_models": "models",
+    "predict": "inference.folders",
+    "train": "training.api",
+}
+__all__ = list(_HOMES)
+
+if TYPE_CHECKING:
+    from dformerpp.errors import InputError as InputError
+    from dformerpp.errors import Interrupted as Interrupted
+    from dformerpp.evaluation.api import evaluate as evaluate
+    from dformerpp.inference.folders import predict as predict
+    from dformerpp.inference.result import Result as Result
+    from dformerpp.inference.segmenter import Segmenter as Segmenter
+    from dformerpp.models import create_model as create_model
+    from dformerpp.models import list_models as list_models
+    from dformerpp.training.api import train as train
+    from dformerpp.walkthrough import demo as demo
+    from dformerpp.weights.authors import import_checkpoint as import_checkpoint
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

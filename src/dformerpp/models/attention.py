@@ -1,0 +1,105 @@
+"""The two attention layers: depth-guided in stages 1 to 3, and full in stage 4."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dformerpp.models.geometry import Geometry
+from dformerpp.models.layers import JointLinear, Linear
+from dformerpp.models.position import PositionBias
+from dformerpp.ops import biased_attention, depth_guided_attention
+
+HEAD_WIDTH = 24
+INITIAL_TEMPERATURE = 0.24
+
+
+def _heads(tokens: Tensor) -> Tensor:
+    return tokens.unflatten(-1, (-1, HEAD_WIDTH))
+
+
+def _unit(vectors: Tensor) -> Tensor:
+    # The authors' floor of 1e-12 is zero in fp16.
+    floor = max(1e-12, torch.finfo(vectors.dtype).tiny)
+    return vectors * torch.linalg.vector_norm(vectors, dim=-1, keepdim=True).clamp_min(floor).reciprocal()
+
+
+def _normal(*shape: int, std: float) -> nn.Parameter:
+    return nn.Parameter(torch.randn(shape) * std)
+
+
+class Sharpener(nn.Module):
+    """Turns unit queries into (query + embedding) x temperature x log(number of keys)."""
+
+    def __init__(self, heads: int) -> None:
+        super().__init__()
+        self.embedding = _normal(heads, HEAD_WIDTH, std=0.02)
+        self.temperature = nn.Parameter(torch.full((heads, 1), math.log(math.expm1(1 / INITIAL_TEMPERATURE))))
+
+    def forward(self, unit_query: Tensor, log_keys: Tensor | float) -> Tensor:
+        scale = F.softplus(self.temperature) * log_keys
+        return (unit_query + self.embedding.to(unit_query.dtype)) * scale.to(unit_query.dtype)
+
+
+class Pooler(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.mix = Linear(width, width, std=math.sqrt(2 / width))  # starts as the 1x1 convolution that it is
+        self.norm = nn.LayerNorm(width, eps=1e-5)
+
+    def forward(self, tokens: Tensor, geometry: Geometry) -> Tensor:
+        return self.norm(geometry.pool(F.gelu(self.mix(tokens))))
+
+
+class DepthGuidedAttention(nn.Module):
+    def __init__(self, rgb_width: int, depth_width: int, bias_width: int) -> None:
+        super().__init__()
+        heads = rgb_width // HEAD_WIDTH
+        self.rgb_query = Linear(rgb_width, rgb_width)
+        self.depth_query = Linear(depth_width, rgb_width)
+        self.rgb_sharpener = Sharpener(heads)
+        self.depth_sharpener = Sharpener(heads)
+        self.rgb_pooler = Pooler(rgb_width)
+        self.depth_pooler = Pooler(depth_width)
+        self.key_value = JointLinear(rgb_width, depth_width, 2 * rgb_width)
+        self.window_bias = _normal(heads, 9, std=0.0004)
+        self.window_tokens = _normal(heads, HEAD_WIDTH, 9, std=0.02)
+        self.window_offset = nn.Parameter(torch.zeros(heads, 9))
+        self.position_bias: nn.Module = PositionBias(heads, bias_width)
+
+    def forward(self, rgb: Tensor, depth: Tensor, geometry: Geometry) -> Tensor:
+        rgb_query = _unit(_heads(self.rgb_query(rgb)))
+        depth_query = _unit(_heads(self.depth_query(depth)))
+        query = self.rgb_sharpener(rgb_query, geometry.log_keys)
+        query = query + self.depth_sharpener(depth_query, geometry.log_keys)
+        pooled = self.rgb_pooler(rgb, geometry), self.depth_pooler(depth, geometry)
+        (key, value), (pooled_key, pooled_value) = (
+            _heads(joint).chunk(2, -2) for joint in self.key_value((rgb, depth), pooled)
+        )
+        extra = torch.einsum("byxhc,hcn->nbyxh", rgb_query, self.window_tokens)
+        return depth_guided_attention(
+            query,
+            _unit(key),
+            value,
+            _unit(pooled_key),
+            pooled_value,
+            self.window_bias,
+            extra + self.window_offset.T[:, None, None, None],
+            self.position_bias(geometry),
+        ).flatten(-2)
+
+
+class FullAttention(nn.Module):
+    def __init__(self, rgb_width: int, depth_width: int, bias_width: int) -> None:
+        super().__init__()
+        heads = rgb_width // HEAD_WIDTH
+        self.query_key_value = JointLinear(rgb_width, depth_width, 3 * rgb_width)
+        self.rgb_sharpener = Sharpener(heads)
+        self.position_bias: nn.Module = PositionBias(heads, bias_width)
+
+    def forward(self, rgb: Tensor, depth: Tensor, geometry: Geometry) -> Tensor:
+        query, key, value = _heads(self.query_key_value((rgb, depth))[0]).chunk(3, -2)
+        query = self.rgb_sharpener(_unit(query), math.log(rgb.shape[1] * rgb.shape[2]))
+        key, value = _unit(key).flatten(1, 2), value.flatten(1, 2)
+        return biased_attention(query, key, value, self.position_bias(geometry)).flatten(-2)

@@ -1,0 +1,89 @@
+"""What attention needs to know about a map's size, as one small matrix per axis."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dformerpp.models.layers import Size
+from dformerpp.ops.bands import bilinear_taps
+from dformerpp.ops.window import window_inside
+
+# Offsets are measured against the side of the pretraining crop, whatever the reference size is.
+PRETRAINING_SIDE = 224
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Where a stage's tokens lie: `stride` pixels apart, pooled `pool` to one along each axis."""
+
+    stride: int
+    pool: int
+    reference_size: Size
+
+
+@dataclass(frozen=True)
+class Axis:
+    pooling: Tensor
+    """(pooled, length): adaptive average pooling."""
+    offsets: Tensor
+    """The distinct query-to-key offsets on the reference map, log-spaced and ascending."""
+    lookup: Tensor
+    """(length, pooled, offsets): picks each pair's offset and resizes from the reference map to this one."""
+
+
+@dataclass(frozen=True)
+class Geometry:
+    rows: Axis
+    columns: Axis
+    log_keys: Tensor
+    """(rows, columns, 1, 1): the log of the number of neighbours and pooled keys that each query sees."""
+
+    def pool(self, tokens: Tensor) -> Tensor:
+        # As products, because MPS and several exporters only pool sizes that divide evenly.
+        pooled_rows = (self.rows.pooling @ tokens.flatten(2)).unflatten(2, tokens.shape[2:])
+        return self.columns.pooling @ pooled_rows
+
+
+def geometry(grid: Grid, size: Size, device: torch.device) -> Geometry:
+    # Tensors made while tracing are placeholders, and must not outlive the trace.
+    build = _geometry.__wrapped__ if torch.compiler.is_compiling() else _geometry
+    return build(grid, size, device)
+
+
+@lru_cache(maxsize=24)  # four stages at the five test scales and the training crop
+@torch.inference_mode(False)
+def _geometry(grid: Grid, size: Size, device: torch.device) -> Geometry:
+    rows, columns = (
+        Axis(*(torch.tensor(part.astype(np.float32), device=device) for part in _axis(grid, length, side)))
+        for length, side in zip(size, grid.reference_size, strict=True)
+    )
+    keys = window_inside(*size, device).sum(0)[0, ..., None] + len(rows.pooling) * len(columns.pooling)
+    return Geometry(rows, columns, keys.float().log())
+
+
+def _axis(grid: Grid, length: int, reference_side: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    reference = reference_side // grid.stride
+    positions = np.arange(reference)
+    centres = _pooling(reference, reference // grid.pool) @ positions
+    # A bin's centre is a whole or half number; rounding removes the noise that would split equal offsets.
+    halves, index = np.unique(np.rint(2 * (positions[:, None] - centres)), return_inverse=True)
+    scaled = 4 * halves / (PRETRAINING_SIDE // grid.stride - 1)
+    offsets = np.sign(scaled) * np.log2(1 + np.abs(scaled)) / 3
+
+    index = index.reshape(reference, -1)
+    pooled = length // grid.pool
+    lookup = np.zeros((length, pooled, len(offsets)), np.float32)
+    queries, keys = np.ogrid[:length, :pooled]
+    for query, query_weight in bilinear_taps(reference, length):
+        for key, key_weight in bilinear_taps(len(centres), pooled):
+            lookup[queries, keys, index[np.ix_(query, key)]] += np.outer(query_weight, key_weight)
+    return _pooling(length, pooled), offsets, lookup
+
+
+def _pooling(length: int, pooled: int) -> np.ndarray:
+    bins, positions = np.ogrid[:pooled, :length]
+    inside = (positions >= bins * length // pooled) & (positions < -(-(bins + 1) * length // pooled))
+    return inside / inside.sum(1, keepdims=True)

@@ -1,0 +1,117 @@
+"""Small layers on channels-last token maps, (batch, rows, columns, channels)."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from dformerpp.ops import linear
+from dformerpp.ops.bands import band_length, join
+
+Size = tuple[int, int]
+
+
+def as_image(tokens: Tensor) -> Tensor:
+    """A view with channels first, as convolutions want. The memory stays channels-last."""
+    return tokens.permute(0, 3, 1, 2)
+
+
+def as_tokens(image: Tensor) -> Tensor:
+    return image.permute(0, 2, 3, 1)
+
+
+class Linear(nn.Linear):
+    def __init__(self, inputs: int, outputs: int, *, bias: bool = True, std: float = 0.02) -> None:
+        self.std = std
+        super().__init__(inputs, outputs, bias)
+
+    def reset_parameters(self) -> None:
+        # The authors truncate at +-2, which no draw at these deviations reaches.
+        nn.init.normal_(self.weight, std=self.std)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return linear(tokens, self.weight, self.bias)
+
+
+class Conv(nn.Conv2d):
+    def __init__(self, inputs: int, outputs: int, kernel: int, *, stride: int = 1, groups: int = 1) -> None:
+        super().__init__(inputs, outputs, kernel, stride, padding=kernel // 2, groups=groups)
+
+    def reset_parameters(self) -> None:
+        fan_out = math.prod(self.kernel_size) * self.out_channels // self.groups
+        nn.init.normal_(self.weight, std=math.sqrt(2 / fan_out))
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+
+class JointLinear(nn.Module):
+    """The sum of a linear layer on each stream, as one product on their concatenation."""
+
+    def __init__(self, rgb_width: int, depth_width: int, outputs: int) -> None:
+        super().__init__()
+        self.rgb = Linear(rgb_width, outputs)
+        self.depth = Linear(depth_width, outputs)
+
+    def forward(self, *streams: tuple[Tensor, Tensor]) -> list[Tensor]:
+        """One output for each (rgb, depth) pair."""
+        weight = torch.cat([self.rgb.weight, self.depth.weight], 1)
+        bias = self.rgb.bias + self.depth.bias
+        return [linear(torch.cat(pair, -1), weight, bias) for pair in streams]
+
+
+class Embedding(nn.Module):
+    """The strided convolution that opens a stage."""
+
+    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int) -> None:
+        super().__init__()
+        self.conv = Conv(inputs, outputs, kernel, stride=stride)
+        self.norm = nn.LayerNorm(outputs, eps=1e-5)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.norm(as_tokens(self.conv(as_image(tokens))))
+
+
+class FeedForward(nn.Module):
+    """An MLP with a residual depthwise convolution. The released models normalise its input twice."""
+
+    def __init__(self, width: int, ratio: int) -> None:
+        super().__init__()
+        hidden = width * ratio
+        self.outer_norm = nn.LayerNorm(width, eps=1e-6)
+        self.norm = nn.LayerNorm(width, eps=1e-6)
+        self.expand = Linear(width, hidden)
+        self.conv = Conv(hidden, hidden, 3, groups=hidden)
+        self.reduce = Linear(hidden, width)
+        self.identity: Tensor
+        self.register_buffer("identity", F.pad(torch.ones(1, 1), (1, 1, 1, 1)), persistent=False)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        if not tokens.is_cpu or torch.compiler.is_compiling():
+            return self._mix(tokens)
+        _, rows, columns, _ = tokens.shape
+        per_row = columns * self.expand.out_features
+        step = math.ceil(rows / math.ceil(rows / band_length(tokens, per_row)))
+        return join(
+            [
+                join([self._band(images, top, top + step) for top in range(0, rows, step)], 1)
+                for images in tokens.split(band_length(tokens, rows * per_row))
+            ],
+            0,
+        )
+
+    def _band(self, tokens: Tensor, top: int, bottom: int) -> Tensor:
+        above = min(top, 1)  # the convolution needs one more row on each side
+        tokens = tokens[:, top - above : bottom + 1]
+        # On a CPU, computing the hidden layer again is quicker than storing it.
+        mixed = checkpoint(self._mix, tokens, use_reentrant=False) if tokens.requires_grad else self._mix(tokens)
+        return mixed[:, above : above + bottom - top]
+
+    def _mix(self, tokens: Tensor) -> Tensor:
+        hidden = as_image(self.expand(self.norm(self.outer_norm(tokens))))
+        kernel = self.conv.weight + self.identity
+        hidden = F.conv2d(hidden, kernel, self.conv.bias, padding=1, groups=len(kernel))
+        return self.reduce(F.gelu(as_tokens(hidden)))

@@ -1,0 +1,60 @@
+"""An encoder and a head as one segmentation model."""
+
+import copy
+from abc import ABC, abstractmethod
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dformerpp.models.encoder import POOLED_STRIDE, Encoder, Stage
+from dformerpp.models.hamburger import HamburgerHead
+from dformerpp.models.position import FrozenPositionBias
+
+# Below this many pixels a side, the first stage has no pooled token.
+SMALLEST_SIDE = 29
+
+
+class SegmentationModel(nn.Module, ABC):
+    """What training and inference rely on, whatever the family of the model."""
+
+    def forward(self, rgb: Tensor, depth: Tensor) -> Tensor:
+        """Logits (batch, classes, H, W) for normalised colour (batch, 3, H, W) and depth (batch, 1, H, W)."""
+        return F.interpolate(self.coarse_logits(rgb, depth), rgb.shape[2:], mode="bilinear")
+
+    @abstractmethod
+    def coarse_logits(self, rgb: Tensor, depth: Tensor) -> Tensor:
+        """The logits before their bilinear resize to the input's size."""
+
+    def recompute_activations(self, enabled: bool = True) -> None:
+        """Trades time for memory in training: blocks run again in the backward pass."""
+        for module in self.modules():
+            if isinstance(module, Stage):
+                module.recompute = enabled
+
+    def freeze(self) -> Self:
+        """Makes this model faster at inference, for good: afterwards it can be neither trained nor saved."""
+        self.eval().requires_grad_(False)
+        biases: list[FrozenPositionBias] = []
+        for module in list(self.modules()):
+            if isinstance(module, Stage):
+                module.freeze(biases)
+        return self
+
+    def inference_copy(self) -> Self:
+        """A frozen copy. This model stays as it is."""
+        return copy.deepcopy(self).freeze()
+
+
+class DFormerPP(SegmentationModel):
+    def __init__(self, encoder: Encoder, head: HamburgerHead) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.head = head
+
+    def coarse_logits(self, rgb: Tensor, depth: Tensor) -> Tensor:
+        if min(rgb.shape[2:]) < SMALLEST_SIDE:
+            size = [max(side, POOLED_STRIDE) for side in rgb.shape[2:]]
+            rgb, depth = F.interpolate(torch.cat([rgb, depth], 1), size, mode="bilinear").split([3, 1], 1)
+        return self.head(self.encoder(rgb, depth)[1:])

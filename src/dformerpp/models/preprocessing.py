@@ -1,0 +1,118 @@
+"""Colour normalisation and depth encoding, as one batched module for training, inference and export.
+
+Nothing here sorts, takes a quantile or has a shape that depends on the data, so it exports.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+ChannelOrder = Literal["rgb", "bgr"]
+DepthEncoding = Literal["standard", "nyu-grey", "sun-grey", "linear-grey"]
+DepthKind = Literal["metric", "relative", "inverse", "raw"]
+"""Metric depth is in metres. The other kinds run from 0 to 255. In all of them, NaN marks a hole."""
+
+GREY_MEAN, GREY_STD = 0.48, 0.28
+# The authors saved NYU's depth through Matplotlib's Greys_r, a polyline through these greys.
+NYU_GREY_KNOTS = (0, 37, 82, 115, 150, 189, 217, 240, 255)
+SUN_METRES_PER_GREY = 0.032
+# Depth without a unit is taken to span this ratio from nearest to farthest, about that of a room.
+UNITLESS_DEPTH_RATIO = 5.0
+CLIP_DEVIATIONS = 4.0
+# Keeps the noise on a flat wall from being magnified to full scale: 1% of the distance.
+SMALLEST_DEVIATION = 0.01
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preprocessing:
+    """How a set of weights wants its input."""
+
+    channel_order: ChannelOrder = "rgb"
+    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
+    std: tuple[float, float, float] = (0.229, 0.224, 0.225)
+    """`mean` and `std` apply by position, after the channels are put in order."""
+    depth_encoding: DepthEncoding = "standard"
+    raw: bool = False
+    """Whether the second input is not depth but, say, a thermal image."""
+
+
+class Preprocessor(nn.Module):
+    def __init__(self, settings: Preprocessing) -> None:
+        super().__init__()
+        self.settings = settings
+        greys = np.interp(np.arange(256), np.linspace(0, 255, len(NYU_GREY_KNOTS)), NYU_GREY_KNOTS)
+        self.mean: Tensor
+        self.std: Tensor
+        self.nyu_greys: Tensor
+        self.register_buffer("mean", 255 * torch.tensor(settings.mean)[:, None, None], persistent=False)
+        self.register_buffer("std", 255 * torch.tensor(settings.std)[:, None, None], persistent=False)
+        self.register_buffer("nyu_greys", torch.from_numpy(np.floor(greys)).float(), persistent=False)
+
+    def forward(self, rgb: Tensor, depth: Tensor, kind: DepthKind = "metric") -> tuple[Tensor, Tensor]:
+        """Encodes whole frames: RGB (batch, 3, H, W) from 0 to 255, and float32 depth (batch, 1, H, W)."""
+        colour = rgb.flip(1) if self.settings.channel_order == "bgr" else rgb
+        valid = depth.isfinite()
+        if kind == "metric":
+            valid = valid & (depth > 0)
+        depth = torch.where(valid, depth, 1.0)
+        if self.settings.depth_encoding == "standard":
+            depth = _standardise(_log_depth(depth, kind), valid)
+        else:
+            depth = (self._grey(depth, valid, kind) / 255 - GREY_MEAN) / GREY_STD
+        return (colour.float() - self.mean) / self.std, depth
+
+    def _grey(self, depth: Tensor, valid: Tensor, kind: DepthKind) -> Tensor:
+        if kind != "metric":
+            return _fill_holes(255 - depth if kind == "inverse" else depth, valid)
+        if self.settings.depth_encoding == "sun-grey":
+            # Holes stay black, as in the authors' files. The nudge undoes the rounding of millimetres to metres.
+            return (depth / SUN_METRES_PER_GREY + 1e-3).floor().clamp(max=255) * valid
+        farthest = (depth * valid).amax((2, 3), keepdim=True)
+        nearest = torch.where(valid, depth, farthest).amin((2, 3), keepdim=True)
+        fraction = _fill_holes((depth - nearest) / (farthest - nearest).clamp_min(1e-12), valid)
+        level = (256 * fraction).floor().clamp(0, 255)
+        return self.nyu_greys[level.long()] if self.settings.depth_encoding == "nyu-grey" else level
+
+
+def _log_depth(depth: Tensor, kind: DepthKind) -> Tensor:
+    if kind == "metric":
+        return depth.log()
+    if kind == "raw":
+        return depth / 255
+    stretched = (1 + (UNITLESS_DEPTH_RATIO - 1) / 255 * depth).log()
+    return -stretched if kind == "inverse" else stretched
+
+
+def _standardise(values: Tensor, valid: Tensor) -> Tensor:
+    """Zero mean and unit deviation per frame. On log depth, that removes the unit."""
+    mask = valid.float()
+
+    def average(image: Tensor) -> Tensor:
+        # One axis at a time: short sums stay accurate in runtimes that add in plain order.
+        return (image * mask).sum(3, keepdim=True).sum(2, keepdim=True) / count
+
+    count = mask.sum((2, 3), keepdim=True).clamp_min(1)
+    for _ in range(2):  # the second round's moments no longer see the outliers
+        values = values - average(values)
+        deviation = average(values.square()).sqrt().clamp_min(SMALLEST_DEVIATION)
+        values = torch.minimum(torch.maximum(values, -CLIP_DEVIATIONS * deviation), CLIP_DEVIATIONS * deviation)
+    return _fill_holes(values / deviation, valid)
+
+
+def _fill_holes(values: Tensor, valid: Tensor) -> Tensor:
+    """Fills each hole from the finest level of an image pyramid that has data near it. No data gives zeros."""
+    mask = valid.float()
+    pyramid = [torch.cat([values * mask, mask], 1)]
+    while max(pyramid[-1].shape[2:]) > 1:
+        rows, columns = pyramid[-1].shape[2:]
+        pyramid.append(F.avg_pool2d(F.pad(pyramid[-1], (0, columns % 2, 0, rows % 2)), 2))
+    filled = torch.zeros_like(pyramid[-1][:, :1])
+    for level in reversed(pyramid):
+        total, weight = level.split(1, 1)
+        coarser = F.interpolate(filled, level.shape[2:], mode="bilinear")
+        filled = torch.where(weight > 0, total / weight.clamp_min(1e-12), coarser)
+    return filled

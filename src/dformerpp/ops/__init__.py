@@ -1,0 +1,16 @@
+"""Tensor operations that the models are built from. Nothing here holds parameters."""
+
+from dformerpp.ops.attention import biased_attention, depth_guided_attention
+from dformerpp.ops.bands import resized_bands
+from dformerpp.ops.bias import SeparableBias
+from dformerpp.ops.linear import linear
+from dformerpp.ops.loss import resized_cross_entropy
+
+__all__ = [
+    "SeparableBias",
+    "biased_attention",
+    "depth_guided_attention",
+    "linear",
+    "resized_bands",
+    "resized_cross_entropy",
+]

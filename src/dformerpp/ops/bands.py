@@ -1,0 +1,47 @@
+"""Large intermediate results, a few rows at a time.
+
+On a CPU, a tensor of tens of megabytes comes as fresh pages from the operating system, and touching them
+costs more than the arithmetic. Bands are small enough to be recycled and to stay in cache.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+CPU_BAND = 3 << 20
+ACCELERATOR_BAND = 1 << 27
+
+
+def band_length(like: Tensor, numbers_each: int) -> int:
+    """How many rows or images of `numbers_each` numbers make one band on the device of `like`."""
+    return max(1, (CPU_BAND if like.is_cpu else ACCELERATOR_BAND) // numbers_each)
+
+
+def join(bands: list[Tensor], dim: int) -> Tensor:
+    """`torch.cat`, without the copy where there is one band."""
+    return torch.cat(bands, dim) if len(bands) > 1 else bands[0]
+
+
+def bilinear_taps(source: int, target: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    """The two (source index, weight) pairs of every target position, without aligned corners."""
+    position = ((np.arange(target) + 0.5) * source / target - 0.5).clip(0, source - 1)
+    lower = position.astype(np.int64)
+    return [(lower, 1 - (position - lower)), (np.minimum(lower + 1, source - 1), position - lower)]
+
+
+def resized_bands(scores: Tensor, size: tuple[int, int]) -> Iterator[Tensor]:
+    """The bilinear resize of (classes, rows, columns) scores, from the top, as (rows, columns, classes) bands."""
+    (height, width), (classes, rows, _) = size, scores.shape
+    (upper, upper_weight), (lower, lower_weight) = bilinear_taps(rows, height)
+    step = band_length(scores, width * classes)
+    for start in range(0, height, step):
+        band = slice(start, start + step)
+        sources = np.arange(upper[band][0], lower[band][-1] + 1)
+        blend = (upper[band, None] == sources) * upper_weight[band, None]
+        blend += (lower[band, None] == sources) * lower_weight[band, None]
+        narrow = scores[None, :, sources[0] : sources[-1] + 1].contiguous(memory_format=torch.channels_last)
+        wide = F.interpolate(narrow, (len(sources), width), mode="bilinear")[0].permute(1, 2, 0)
+        yield (scores.new_tensor(blend) @ wide.flatten(1)).view(-1, width, classes)

@@ -1,0 +1,44 @@
+"""A position bias kept as three small factors, because the whole of it can take gigabytes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dformerpp.ops.bands import band_length
+
+
+@dataclass
+class SeparableBias:
+    """bias[h, (y, x), (ky, kx)] = sum over i, j of rows[y, ky, i] * table[h, i, j] * columns[x, kx, j]."""
+
+    table: Tensor
+    rows: Tensor
+    columns: Tensor
+    keep: bool = False
+    """Whether the bands are stored for the next call. Only for a table that no longer changes."""
+    _kept: tuple[tuple[int, torch.dtype], list[Tensor]] | None = None
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the whole bias."""
+        pairs = self.rows.shape[:2].numel() * self.columns.shape[:2].numel()
+        return len(self.table) * pairs * self.table.element_size()
+
+    def bands(self, width: int, dtype: torch.dtype) -> Iterator[Tensor]:
+        """The bias for a few rows of queries at a time, as (heads, queries, keys zero-padded to `width`)."""
+        if not self.keep:
+            return self._expand(width, dtype)
+        if self._kept is None or self._kept[0] != (width, dtype):
+            self._kept = (width, dtype), list(self._expand(width, dtype))
+        return iter(self._kept[1])
+
+    def _expand(self, width: int, dtype: torch.dtype) -> Iterator[Tensor]:
+        heads, (columns, key_columns), key_rows = len(self.table), self.columns.shape[:2], self.rows.shape[1]
+        by_column = (self.table.transpose(0, 1) @ self.columns.flatten(0, 1).T).flatten(1)
+        for rows in self.rows.split(band_length(self.table, heads * columns * width)):
+            band = (rows @ by_column).to(dtype).view(len(rows), key_rows, heads, columns, key_columns)
+            band = band.permute(2, 0, 3, 1, 4).reshape(heads, len(rows) * columns, -1)
+            yield F.pad(band, (0, width - band.shape[-1])) if width > band.shape[-1] else band
