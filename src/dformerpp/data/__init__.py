@@ -1,0 +1,1 @@
+"""Frames, depth, labels and dataset folders: every user file is read, and every fault in it named, here."""

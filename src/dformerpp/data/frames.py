@@ -1,0 +1,118 @@
+"""A colour image with its depth, and perhaps its labels, checked against each other."""
+
+from dataclasses import dataclass, replace
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor
+
+from dformerpp.data.depth import Depth, DepthUnit, interpret, read_depth
+from dformerpp.data.images import ImageSource, Size, as_rgb8, name_of, read_colour, upright
+from dformerpp.errors import InputError
+from dformerpp.models import Preprocessor
+from dformerpp.schema import SMALLEST_SIDE, format_size
+
+ASPECT_TOLERANCE = 0.02
+
+
+@dataclass(frozen=True)
+class Frame:
+    name: str
+    rgb: np.ndarray
+    """uint8 (H, W, 3), upright."""
+    depth: Depth
+    """Of the same aspect as `rgb`, but at its own size."""
+    labels: np.ndarray | None = None
+    """Class numbers, (H, W)."""
+
+    @property
+    def size(self) -> Size:
+        return self.rgb.shape[0], self.rgb.shape[1]
+
+    def resized(self, size: Size) -> "Frame":
+        rgb, labels = self.rgb, self.labels
+        if size != self.size:
+            rgb = cv2.resize(rgb, size[::-1], interpolation=cv2.INTER_AREA if size < self.size else cv2.INTER_LINEAR)
+            if labels is not None:
+                labels = cv2.resize(labels, size[::-1], interpolation=cv2.INTER_NEAREST_EXACT)
+        return replace(self, rgb=rgb, depth=self.depth.resized(size), labels=labels)
+
+    def encoded(self, preprocessor: Preprocessor) -> Tensor:
+        """The model's input as (1, 4, H, W): three colours, then depth."""
+        check_modality(self.depth.kind == "raw", preprocessor.settings.raw, self.name)
+        device = preprocessor.mean.device
+        rgb = torch.from_numpy(self.rgb).to(device).permute(2, 0, 1)[None]
+        depth = torch.from_numpy(self.depth.resized(self.size).values).to(device)[None, None]
+        return torch.cat(preprocessor(rgb, depth, self.depth.kind), 1)
+
+
+def check_modality(data_is_raw: bool, weights_are_raw: bool, name: object) -> None:
+    if data_is_raw and not weights_are_raw:
+        raise InputError(f"{name} has `raw` data, but these weights were trained on depth. Train on such data first.")
+    if weights_are_raw and not data_is_raw:
+        raise InputError(
+            f"{name} was read as depth, but these weights were trained on `raw` data. "
+            "If it is such data, give `raw` as the depth unit."
+        )
+
+
+def scaled(size: Size, factor: float) -> Size:
+    return max(SMALLEST_SIDE, round(size[0] * factor)), max(SMALLEST_SIDE, round(size[1] * factor))
+
+
+def fitted(size: Size, working_size: Size | None) -> Size:
+    """`size` scaled, aspect kept, to fit `working_size`. For a portrait frame that stands upright too."""
+    if working_size is None:
+        return size
+    return scaled(size, min(max(working_size) / max(size), min(working_size) / min(size)))
+
+
+def read_frame(
+    rgb: ImageSource,
+    depth: ImageSource | None,
+    *,
+    depth_unit: DepthUnit | None = None,
+    channel_order: str = "rgb",
+    labels: tuple[str, np.ndarray] | None = None,
+) -> Frame:
+    """`labels` is a name for messages, and the class numbers as stored."""
+    name = name_of(rgb, "colour")
+    if depth is None:
+        raise InputError(
+            f"{name} has no depth, which the model needs. Pass the camera's depth image. Without one, estimate "
+            "it with a model such as Depth Anything, and give `inverse` as the depth unit."
+        )
+    depth_name, stored = name_of(depth, "depth"), read_depth(depth)
+    pixels, orientation = read_colour(rgb, channel_order)
+    if pixels.shape[2] == 1 and pixels.itemsize > stored.itemsize:
+        raise InputError(f"{name} is 16-bit grey and {depth_name} is 8-bit, so they seem swapped. Put colour first.")
+    colour = upright(as_rgb8(pixels), orientation)
+
+    def aligned(companion: np.ndarray, companion_name: str) -> np.ndarray:
+        fits = _same_aspect(companion.shape, colour.shape)
+        if orientation in range(2, 9) and _same_aspect(companion.shape, pixels.shape):
+            if fits:
+                raise InputError(
+                    f"{name} is turned or mirrored by its EXIF tag, and nothing shows whether {companion_name} "
+                    "is too. Save the colour image without the tag, the same way up as the other."
+                )
+            return upright(companion, orientation)
+        if not fits:
+            raise InputError(
+                f"{companion_name} is {format_size(companion.shape)}, which is not the shape of {name}, "
+                f"{format_size(colour.shape)}. Align it to the colour image."
+            )
+        return companion
+
+    numbers = aligned(labels[1], labels[0]) if labels else None
+    if labels and numbers is not None and numbers.shape != colour.shape[:2]:
+        raise InputError(
+            f"{labels[0]} is {format_size(numbers.shape)}, but {name} is {format_size(colour.shape)}. "
+            "Save labels at the size of the colour image."
+        )
+    return Frame(name, colour, interpret(np.ascontiguousarray(aligned(stored, depth_name)), depth_unit), numbers)
+
+
+def _same_aspect(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
+    return abs(first[0] * second[1] / (first[1] * second[0]) - 1) <= ASPECT_TOLERANCE

@@ -1,0 +1,46 @@
+"""Choosing where and in which precision to compute."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal, get_args
+
+import torch
+
+from dformerpp.errors import InputError, unknown
+
+Precision = Literal["fp32", "bf16", "fp16"]
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def pick_device(name: str | torch.device = "auto") -> torch.device:
+    """`auto` is a CUDA GPU, else Apple's, else the CPU."""
+    present = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
+    if name == "auto":
+        return torch.device(next(kind for kind, count in present.items() if count))
+    kind, _, index = str(name).partition(":")
+    if kind not in present or not (index or "0").isdecimal():
+        raise InputError(unknown("device", str(name), ["auto", *present]))
+    if int(index or 0) >= present[kind]:
+        raise InputError(f"PyTorch finds no device {name} on this machine. Use the device `auto` or `cpu`.")
+    return torch.device(name)
+
+
+def check_precision(precision: str, device: torch.device) -> None:
+    if precision not in get_args(Precision):
+        raise InputError(unknown("precision", precision, get_args(Precision)))
+    if precision == "fp16" and device.type == "cpu":
+        raise InputError("The precision fp16 is for GPUs. On a CPU, use bf16 or fp32.")
+
+
+@contextmanager
+def tensor_float32(device: torch.device, allowed: bool) -> Iterator[None]:
+    """Whether CUDA may round the inputs of fp32 products to ten bits. By default its convolutions do."""
+    backends = [torch.backends.cuda.matmul, torch.backends.cudnn.conv] if device.type == "cuda" else []  # type: ignore[attr-defined]
+    before = [backend.fp32_precision for backend in backends]
+    for backend in backends:
+        backend.fp32_precision = "tf32" if allowed else "ieee"
+    try:
+        yield
+    finally:
+        for backend, precision in zip(backends, before, strict=True):
+            backend.fp32_precision = precision

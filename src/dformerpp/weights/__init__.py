@@ -1,0 +1,1 @@
+"""Trained weights: our folder format, the authors' checkpoint files, and finding either by name."""
