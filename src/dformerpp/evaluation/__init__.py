@@ -1,0 +1,1 @@
+"""Scoring weights on a dataset: metrics, protocols and the report."""

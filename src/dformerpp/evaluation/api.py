@@ -1,0 +1,117 @@
+"""`evaluate`: from a dataset folder and weights to scores and a report."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from dformerpp.data.dataset import Dataset
+from dformerpp.data.frames import check_modality
+from dformerpp.data.splits import SPLITS
+from dformerpp.devices import check_precision, pick_device
+from dformerpp.errors import InputError, unknown
+from dformerpp.evaluation.metrics import Scores
+from dformerpp.evaluation.protocols import PROTOCOLS
+from dformerpp.evaluation.report import REPORT, write_report
+from dformerpp.evaluation.scoring import score
+from dformerpp.files import StrPath, is_vacant, write_text
+from dformerpp.inference.segmenter import Segmenter
+from dformerpp.processes import launch, process_count, quieten_other_processes
+from dformerpp.weights.format import Weights
+from dformerpp.weights.sources import load_weights
+
+if TYPE_CHECKING:
+    from lightning_fabric import Fabric
+
+SCORES = "scores.json"
+
+
+def evaluate(
+    dataset: StrPath,
+    weights: StrPath | None = None,
+    *,
+    split: str | None = None,
+    protocol: str = "single",
+    limit: int | None = None,
+    out: StrPath | None = None,
+    device: str = "auto",
+    devices: int = 1,
+    precision: str = "fp32",
+) -> Scores:
+    """Scores weights on a dataset folder.
+
+    Args:
+        split: "train", "val", "test" or "all". By default `test` if it is listed, else `val`, else `all`.
+            Without val.txt, `val` is the frames that the weights' run held out.
+        protocol: "single", "multiscale", "sliding", "paper" or "paper-sliding".
+        limit: score only the first so many frames.
+        out: a folder for report.html and scores.json.
+        devices: the number of processes that share the frames.
+    """
+    quieten_other_processes()
+    if protocol not in PROTOCOLS:
+        raise InputError(unknown("protocol", protocol, PROTOCOLS))
+    if limit is not None and limit < 1:
+        raise InputError(f"The limit is {limit}. Use 1 or more frames.")
+    folder = None if out is None else Path(out)
+    if folder and not is_vacant(folder) and (folder / REPORT).exists() and not (folder / SCORES).exists():
+        raise InputError(f"{folder / REPORT} is not from an earlier evaluation. Write to another folder.")
+    chosen_device = pick_device(device)
+    check_precision(precision, chosen_device)
+    data, loaded = Dataset(dataset), load_weights(weights)
+    check_modality(data.depth_unit == "raw", loaded.config.preprocessing.raw, data.root)
+    if difference := loaded.require_classes().difference(data.classes):
+        raise InputError(
+            f"The classes of the weights {loaded.source} and of {data.root} differ: {difference}. "
+            "Correct dataset.yaml, or train on this dataset."
+        )
+    split, names = _frames(data, loaded, split)
+    data.require_files(names[:limit])
+
+    job = _Evaluation(data, loaded, names[:limit], split, protocol, precision, folder)
+    if process_count(devices, chosen_device) == 1:
+        return job.run(chosen_device)
+    return launch(job.run_with, chosen_device, devices, "fp32")
+
+
+def _frames(dataset: Dataset, weights: Weights, split: str | None) -> tuple[str, list[str]]:
+    if split not in (None, "all", *SPLITS):
+        raise InputError(unknown("split", str(split), [*SPLITS, "all"]))
+    splits = {**dataset.splits, "all": list(dataset.colour_files)}
+    split = split or ("test" if "test" in splits else None)
+    if split in (None, "val", "train") and "val" not in splits:
+        validated, candidates = set(weights.provenance.validated), dataset.training_frames()
+        held_out = {name for name in candidates if validated and dataset.fingerprint(name) in validated}
+        splits["val"] = [name for name in candidates if name in held_out]
+        splits["train"] = [name for name in candidates if name not in held_out]
+    split = split or ("val" if splits["val"] else "all")
+    if not (names := splits.get(split) or (split == "train" and dataset.training_frames())):
+        raise InputError(f"{dataset.root} has no {split} frames. List them in {split}.txt, or score the split `all`.")
+    return split, names
+
+
+@dataclass(frozen=True)
+class _Evaluation:
+    dataset: Dataset
+    weights: Weights
+    names: list[str]
+    split: str
+    protocol: str
+    precision: str
+    out: Path | None
+
+    def run_with(self, fabric: "Fabric") -> Scores:
+        return self.run(fabric.device, fabric.global_rank, fabric.world_size)
+
+    def run(self, device: torch.device, rank: int = 0, processes: int = 1) -> Scores:
+        segmenter = Segmenter(self.weights, device, self.precision)
+        scores = score(segmenter, self.dataset, self.names, self.split, self.protocol, rank=rank, processes=processes)
+        if trained := set(self.weights.provenance.trained):
+            scores = replace(scores, trained_frames=sum(self.dataset.fingerprint(n) in trained for n in self.names))
+        if self.out and rank == 0:
+            whole = scores.as_dict() | {"confusion": scores.confusion.tolist()}
+            write_text(self.out / SCORES, json.dumps(whole) + "\n")
+            write_report(self.out, segmenter, self.dataset, scores)
+        return scores

@@ -1,0 +1,47 @@
+"""The report's charts."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from PIL import Image
+
+MOST_NAMED_CLASSES = 60
+CURVES = {"loss": "Training loss", "val_miou": "Validation mIoU", "lr": "Learning rate"}
+
+
+def curves(history: Sequence[Mapping[str, float]]) -> Image.Image:
+    present = [key for key in CURVES if any(key in row for row in history)]
+    figure = Figure((3.7 * len(present), 2.8), layout="constrained")
+    for key, axes in zip(present, figure.subplots(1, len(present), squeeze=False)[0], strict=True):
+        steps, values = zip(*((row["step"], row[key]) for row in history if key in row), strict=True)
+        axes.plot(steps, values, marker="." if len(steps) < 30 else "")
+        axes.set(title=CURVES[key], xlabel="step")
+        axes.grid(alpha=0.3)
+        axes.spines[["top", "right"]].set_visible(False)
+    return _rendered(figure)
+
+
+def confusion(counts: np.ndarray, names: Sequence[str]) -> Image.Image:
+    side = float(np.clip(3 + 0.16 * len(names), 4, 10))
+    figure = Figure((side + 1, side), layout="constrained")
+    axes = figure.subplots()
+    image = axes.imshow(100 * counts / counts.sum(1, keepdims=True).clip(1), cmap="Blues", vmin=0, vmax=100)
+    figure.colorbar(image, shrink=0.6, label="% of the true class's pixels")
+    axes.set(xlabel="predicted", ylabel="true")
+    if len(names) <= MOST_NAMED_CLASSES:
+        labels = [name[:24] for name in names]
+        axes.set_xticks(range(len(names)), labels, rotation=90, fontsize=8, parse_math=False)
+        axes.set_yticks(range(len(names)), labels, fontsize=8, parse_math=False)
+    return _rendered(figure)
+
+
+def _rendered(figure: Figure) -> Image.Image:
+    figure.set_dpi(130)
+    canvas = FigureCanvasAgg(figure)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the table beside the chart shows every alphabet
+        canvas.draw()
+    return Image.fromarray(np.asarray(canvas.buffer_rgba())[..., :3])

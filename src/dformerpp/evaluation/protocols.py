@@ -1,0 +1,32 @@
+"""The named ways to score a model."""
+
+from dataclasses import dataclass
+
+from dformerpp.inference.passes import Passes
+
+PAPER_SCALES = (0.5, 0.75, 1.0, 1.25, 1.5)
+
+
+@dataclass(frozen=True)
+class Protocol:
+    summary: str
+    passes: Passes
+    absent_is_zero: bool = False
+    """Whether a class that is neither in the labels nor predicted counts as 0 in the means, as the authors do."""
+
+
+PROTOCOLS = {
+    "single": Protocol("one pass, as predict does", Passes()),
+    "multiscale": Protocol("five scales with flip", Passes(scales=PAPER_SCALES)),
+    "sliding": Protocol("sliding windows at one scale", Passes(windows=True, limit_size=False)),
+    "paper": Protocol(
+        "the authors' five scales with flip",
+        Passes(scales=PAPER_SCALES, limit_size=False),
+        absent_is_zero=True,
+    ),
+    "paper-sliding": Protocol(
+        "the authors' five scales with flip and sliding windows",
+        Passes(scales=PAPER_SCALES, windows=True, limit_size=False),
+        absent_is_zero=True,
+    ),
+}

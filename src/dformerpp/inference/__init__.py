@@ -1,0 +1,1 @@
+"""From frames to labels. Evaluation goes through the same code."""

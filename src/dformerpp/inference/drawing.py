@@ -1,0 +1,81 @@
+"""Pictures of labels and depth."""
+
+import colorsys
+from importlib.util import find_spec
+from pathlib import Path
+
+import cv2
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from dformerpp.data.depth import Depth
+from dformerpp.data.labels import Classes, unpack_colours
+
+TINT = 0.55
+MOST_LEGEND_ENTRIES = 40
+GOLDEN_RATIO = 0.618034
+SHADES = ((0.75, 0.95), (0.95, 0.65), (0.4, 1.0), (0.55, 0.5))  # (saturation, brightness)
+
+
+def palette(classes: Classes) -> np.ndarray:
+    """A uint8 colour for each class number, then black, which the number of ignored pixels (-1) picks."""
+    if classes.coloured:
+        return unpack_colours(np.append(classes.values, 0))
+    hues = (0.58 + GOLDEN_RATIO * np.arange(len(classes.names))) % 1
+    colours = [colorsys.hsv_to_rgb(hue, *SHADES[number // 5 % len(SHADES)]) for number, hue in enumerate(hues)]
+    return (255 * np.array([*colours, (0, 0, 0)])).astype(np.uint8)
+
+
+def painted(numbers: np.ndarray, classes: Classes) -> np.ndarray:
+    return palette(classes).take(numbers, axis=0)
+
+
+def tinted(rgb: np.ndarray, numbers: np.ndarray, classes: Classes) -> Image.Image:
+    # Over grey, so that a class has the legend's hue whatever colour the object is.
+    grey = cv2.cvtColor(cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
+    image = cv2.addWeighted(painted(numbers, classes), TINT, grey, 1 - TINT, 0)
+    image[1:][numbers[1:] != numbers[:-1]] = 255
+    image[:, 1:][numbers[:, 1:] != numbers[:, :-1]] = 255
+    return Image.fromarray(image)
+
+
+def with_legend(image: Image.Image, numbers: np.ndarray, classes: Classes) -> Image.Image:
+    """`image` above the names of the classes in it, largest first."""
+    counts = np.bincount(numbers.ravel())
+    present = np.argsort(-counts, kind="stable")[: min(np.count_nonzero(counts), MOST_LEGEND_ENTRIES)]
+    em = max(10, image.width // 48)
+    font, line = _font(em), 3 * em // 2
+    entries: list[tuple[int, int, int, str]] = []
+    left, top = em // 2, image.height + em // 2
+    for number in present:
+        name = " ".join(classes.names[number].split())
+        width = round(font.getlength(name)) + 5 * em // 2
+        if entries and left + width - em > image.width:
+            left, top = em // 2, top + line
+        entries.append((left, top, number, name))
+        left += width
+
+    canvas = Image.new("RGB", (image.width, top + line), "white")
+    canvas.paste(image)
+    draw, colours = ImageDraw.Draw(canvas), palette(classes)
+    for left, top, number, name in entries:
+        draw.rectangle((left, top, left + em, top + em), tuple(colours[number].tolist()))
+        draw.text((left + 4 * em // 3, top + em // 2), name, "black", font, anchor="lm")
+    return canvas
+
+
+def _font(size: int) -> ImageFont.FreeTypeFont:
+    # Matplotlib's font has far more alphabets than Pillow's. Importing Matplotlib to ask for it is slow.
+    spec = find_spec("matplotlib")
+    assert spec is not None
+    return ImageFont.truetype(Path(str(spec.origin)).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf", size)
+
+
+def depth_picture(depth: Depth) -> np.ndarray:
+    """Near is bright, and holes are black."""
+    values = -depth.values if depth.kind in ("metric", "relative") else depth.values
+    valid = np.isfinite(values)
+    low, high = np.percentile(values[valid], [1, 99]) if valid.any() else (0, 1)
+    grey = (255 * np.nan_to_num((values - low) / max(high - low, 1e-9)).clip(0, 1)).astype(np.uint8)
+    picture: np.ndarray = cv2.applyColorMap(grey, cv2.COLORMAP_VIRIDIS)[..., ::-1] * valid[..., None]
+    return picture

@@ -1,0 +1,124 @@
+"""Running one job in one process or several, whoever starts them: we, torchrun or SLURM."""
+
+import logging
+import multiprocessing
+import os
+import pickle
+import signal
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+
+from dformerpp.console import log
+from dformerpp.errors import InputError
+
+if TYPE_CHECKING:
+    from lightning_fabric import Fabric
+
+Outcome = TypeVar("Outcome")
+FABRIC_PRECISION: dict[str, Any] = {"fp32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}
+
+
+def launched_layout() -> tuple[int, int] | None:
+    """(nodes, processes per node), if torchrun or srun has started several copies of this program."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        total, local = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    elif "SLURM_STEP_NUM_TASKS" in os.environ:  # set by srun, not by sbatch or salloc alone
+        total = int(os.environ["SLURM_STEP_NUM_TASKS"])
+        local = total // int(os.environ["SLURM_STEP_NUM_NODES"])
+    else:
+        return None
+    return (total // local, local) if total > 1 else None
+
+
+def process_count(devices: int, device: torch.device) -> int:
+    """How many processes the job will have, over all nodes."""
+    if layout := launched_layout():
+        return layout[0] * layout[1]
+    if devices < 1:
+        raise InputError(f"devices is {devices}. Use 1 or more.")
+    present = {"cuda": torch.cuda.device_count(), "mps": 1}.get(device.type, devices)
+    if devices > present:
+        raise InputError(f"{devices} {device.type} devices were asked for, but there are {present}. Ask for fewer.")
+    return devices
+
+
+def is_main_process() -> bool:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank() == 0
+    return launched_layout() is None or os.environ.get("RANK", os.environ.get("SLURM_PROCID")) == "0"
+
+
+def quieten_other_processes() -> None:
+    if not is_main_process():
+        log.setLevel(logging.ERROR)
+
+
+def launch(job: "Callable[[Fabric], Outcome]", device: torch.device, devices: int, precision: str) -> Outcome:
+    """Runs `job(fabric)` in every process and returns the first one's result."""
+    from lightning_fabric import Fabric  # takes seconds, and one process can evaluate without it
+    from lightning_fabric.plugins.environments import LightningEnvironment
+
+    logging.getLogger("lightning_fabric").setLevel(logging.WARNING)
+    common: dict[str, Any] = {"accelerator": device.type, "precision": FABRIC_PRECISION[precision]}
+    if layout := launched_layout():
+        fabric = Fabric(strategy="ddp", num_nodes=layout[0], devices=layout[1], **common)
+        fabric.launch()
+        return job(fabric)
+    common["plugins"] = LightningEnvironment()  # inside a SLURM allocation, Fabric would expect srun
+    if devices == 1:
+        return job(Fabric(devices=[device.index or 0] if device.type == "cuda" else 1, **common))
+
+    def pass_on(number: int) -> None:
+        for child in multiprocessing.active_children():
+            if child.pid:
+                os.kill(child.pid, number)
+
+    # By file, because PyTorch would hold a descriptor open for every tensor that it passes to a process,
+    # and Fabric returns results through a pipe that blocks when they are large.
+    with tempfile.TemporaryDirectory() as folder, on_stop_signal(pass_on):
+        fabric = Fabric(strategy="ddp_spawn", devices=devices, **common)
+        (Path(folder) / "job").write_bytes(pickle.dumps(job))
+        try:
+            fabric.launch(partial(_run_spawned, folder=Path(folder), log_level=log.level))
+        except torch.multiprocessing.spawn.ProcessException:  # type: ignore[attr-defined]
+            if not (Path(folder) / "error").exists():
+                raise
+            raise pickle.loads((Path(folder) / "error").read_bytes()) from None
+        if not (Path(folder) / "result").exists():
+            raise KeyboardInterrupt  # the only way for a spawned process to end quietly without a result
+        outcome: Outcome = pickle.loads((Path(folder) / "result").read_bytes())
+        return outcome
+
+
+def _run_spawned(fabric: "Fabric", folder: Path, log_level: int) -> None:
+    log.setLevel(log_level)
+    quieten_other_processes()
+    try:
+        outcome = pickle.loads((folder / "job").read_bytes())(fabric)
+    except (InputError, OSError) as error:
+        mine = folder / f"error-{fabric.global_rank}"
+        mine.write_bytes(pickle.dumps(error))
+        mine.replace(folder / "error")
+        raise
+    if fabric.is_global_zero:
+        (folder / "result").write_bytes(pickle.dumps(outcome))
+
+
+@contextmanager
+def on_stop_signal(handle: Callable[[int], None]) -> Iterator[None]:
+    """Calls `handle(signal number)` on Ctrl-C and SIGTERM, in place of stopping."""
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = [signal.SIGINT, signal.SIGTERM] if in_main_thread else []
+    before = [signal.signal(number, lambda number, _: handle(number)) for number in numbers]
+    try:
+        yield
+    finally:
+        for number, handler in zip(numbers, before, strict=True):
+            signal.signal(number, handler)

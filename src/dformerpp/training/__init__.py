@@ -1,0 +1,1 @@
+"""One training loop, the objectives that it minimises, and recipes as data."""

@@ -1,0 +1,203 @@
+"""The training loop, for any objective, device and number of processes."""
+
+import math
+import os
+import time
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from lightning_fabric import Fabric
+from lightning_fabric.loggers import TensorBoardLogger
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+
+from dformerpp.console import log, progress
+from dformerpp.devices import tensor_float32
+from dformerpp.errors import InputError
+from dformerpp.processes import on_stop_signal
+from dformerpp.training.objectives import Objective
+from dformerpp.training.plan import loader_workers
+from dformerpp.training.run import Run, State
+from dformerpp.training.samples import MODEL_STREAM
+from dformerpp.training.settings import Settings
+from dformerpp.weights.format import Weights
+from dformerpp.weights.sources import BEST, LAST
+
+LOGGED_POINTS = 200
+
+
+def learning_rate(settings: Settings, step: int) -> float:
+    """For the update numbered `step` from zero. As in the authors' code, the decay counts from step zero."""
+    assert settings.lr is not None
+    assert settings.steps is not None
+    warmup = round(settings.warmup * settings.steps)
+    if step < warmup:
+        return settings.lr * (step + 1) / warmup
+    return settings.lr * math.pow(1 - step / settings.steps, settings.decay_power)
+
+
+def create_optimizer(module: nn.Module, settings: Settings) -> torch.optim.AdamW:
+    """Holds every parameter that is not frozen. Only the weights of linear layers and convolutions decay."""
+    decayed: list[nn.Parameter] = []
+    undecayed: list[nn.Parameter] = []
+    for name, parameter in module.named_parameters():
+        if parameter.requires_grad:
+            (decayed if name.endswith(".weight") and parameter.ndim > 1 else undecayed).append(parameter)
+    groups = [
+        {"params": decayed, "weight_decay": settings.weight_decay},
+        {"params": undecayed, "weight_decay": 0.0},
+    ]
+    # Fabric cannot clip the scaled gradients of fp16 under a fused optimiser.
+    return torch.optim.AdamW(groups, fused=settings.precision != "fp16" or None)
+
+
+class Loop:
+    def __init__(self, fabric: Fabric, objective: Objective, samples: Dataset[Any], run: Run, state: State) -> None:
+        self.fabric, self.objective, self.samples, self.run, self.state = (
+            fabric,
+            objective,
+            samples,
+            run,
+            state,
+        )
+        self.plan, self.settings = state.plan, state.plan.settings
+        if fabric.world_size > 1 and fabric.device.type == "cuda":
+            nn.SyncBatchNorm.convert_sync_batchnorm(objective)
+        objective.model.load_state_dict(state.model)
+        optimizer = create_optimizer(objective.to(fabric.device), self.settings)
+        if state.optimizer:
+            optimizer.load_state_dict(state.optimizer)
+            fabric.strategy.precision.load_state_dict(state.scaler)
+        self.module, self.optimizer = fabric.setup(objective, optimizer)
+        self.stop_requested = False
+        self.saved_at = time.monotonic()
+
+    def train(self) -> bool:
+        """Trains to the last step and returns True, or saves at a signal to stop and returns False."""
+        state, steps = self.state, self.plan.steps
+        # TensorBoard hides what an earlier attempt logged from `purge_step` on.
+        board = TensorBoardLogger(self.run.folder, "tensorboard", version="", purge_step=state.step + 1)
+        with (
+            on_stop_signal(lambda _: setattr(self, "stop_requested", True)),
+            tensor_float32(self.fabric.device, allowed=True),
+            progress("Training", steps, state.step) as advance,
+        ):
+            for batch in self._batches():
+                lr = learning_rate(self.settings, state.step)
+                state.unlogged_losses.append(self._update(batch, lr))
+                state.step += 1
+                advance(f"loss {fmean(state.unlogged_losses):.3f}")
+                validating = self._is_due(self.settings.validations)
+                if validating or self._is_due(LOGGED_POINTS):
+                    metrics = {"loss": fmean(state.unlogged_losses), "lr": lr} | (
+                        self._validate() if validating else {}
+                    )
+                    state.history.append({"step": state.step} | metrics)
+                    state.unlogged_losses.clear()
+                    board.log_metrics(metrics, state.step)
+                overdue = time.monotonic() - self.saved_at > 60 * self.settings.save_minutes
+                stopping, overdue = (count > 0 for count in self._sum(self.stop_requested, overdue))
+                if validating or overdue or stopping:
+                    self._save()
+                if stopping:
+                    break
+        board.finalize("")
+        return state.step == steps
+
+    def _is_due(self, times: int) -> bool:
+        """True at `times` evenly spaced steps, the last step among them."""
+        return self.state.step * times // self.plan.steps > (self.state.step - 1) * times // self.plan.steps
+
+    def _batches(self) -> Iterator[Sequence[Tensor]]:
+        size, fabric = self.settings.batch_size, self.fabric
+        positions = (
+            list(range(step * size + fabric.global_rank, (step + 1) * size, fabric.world_size))
+            for step in range(self.state.step, self.plan.steps)
+        )
+        yield from DataLoader(
+            self.samples,
+            batch_sampler=positions,
+            num_workers=loader_workers(self.settings, fabric.device),
+            pin_memory=fabric.device.type == "cuda",
+            worker_init_fn=_leave_process_group,
+        )
+
+    def _update(self, batch: Sequence[Tensor], lr: float) -> float:
+        fabric, settings = self.fabric, self.settings
+        seeds = np.random.SeedSequence([settings.seed, MODEL_STREAM, self.state.step, fabric.global_rank])
+        torch.manual_seed(int(seeds.generate_state(1)[0]))
+        terms = max(self._sum(self.objective.terms(*batch))[0], 1)
+        parts = list(zip(*(tensor.tensor_split(settings.accumulate) for tensor in batch), strict=True))
+        total = torch.zeros((), device=fabric.device)
+        for number, part in enumerate(parts, 1):
+            with fabric.no_backward_sync(self.module, enabled=number < len(parts)):
+                share = self.module(*(tensor.to(fabric.device, non_blocking=True) for tensor in part)) / terms
+                fabric.backward(share * fabric.world_size)  # DDP averages the processes' gradients
+            total += share.detach()
+
+        loss = self._sum(total.item())[0]
+        if settings.clip:
+            norm = fabric.clip_gradients(self.module, self.optimizer, max_norm=settings.clip, error_if_nonfinite=False)
+        else:
+            norm = nn.utils.get_total_norm([p.grad for p in self.objective.parameters() if p.grad is not None])
+        assert norm is not None
+        # In fp16, gradients overflow by design now and then, and the scaler skips those steps.
+        if not math.isfinite(loss) or not (settings.precision == "fp16" or norm.isfinite()):
+            raise InputError(
+                f"The loss or its gradient is not finite at step {self.state.step + 1}, so training stopped before "
+                f"the weights changed. {self.run.folder} holds the last good state. "
+                "Start a new run with a lower lr, or with the precision fp32."
+            )
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss
+
+    def _sum(self, *numbers: float) -> list[float]:
+        """Each number summed over the processes."""
+        if self.fabric.world_size == 1:
+            return list(numbers)
+        summed = torch.tensor(numbers, dtype=torch.float64, device=self.fabric.device)
+        torch.distributed.all_reduce(summed)
+        return summed.tolist()
+
+    def _weights(self) -> Weights:
+        tensors = {key: value.cpu() for key, value in self.objective.model.state_dict().items()}
+        return Weights(str(self.run.folder), self.plan.config, tensors, self.plan.provenance)
+
+    def _validate(self) -> dict[str, float]:
+        if self.fabric.world_size > 1:
+            for buffer in self.objective.buffers():  # on a CPU, each process has its own BatchNorm statistics
+                torch.distributed.broadcast(buffer, 0)
+        weights = self._weights()
+        metrics = self.objective.validate(weights, self.fabric)
+        if metrics:
+            name, value = next(iter(metrics.items()))
+            log.info(f"Step {self.state.step}/{self.plan.steps}: {name} {value:.2f}")
+            if self.state.best is None or value > self.state.best:
+                self.state.best = value
+                if self.settings.keep == "best" and self.fabric.is_global_zero:
+                    weights.save(self.run.folder / BEST)
+        return metrics
+
+    def _save(self) -> None:
+        if self.fabric.is_global_zero:
+            # The state goes last. A crash before it only makes the resumed run write the same weights again.
+            weights = self._weights()
+            weights.save(self.run.folder / LAST)
+            self.state.model = weights.tensors
+            self.state.optimizer = self.optimizer.state_dict()
+            self.state.scaler = self.fabric.strategy.precision.state_dict()
+            self.run.save(self.state)
+        self.fabric.barrier()
+        self.saved_at = time.monotonic()
+
+
+def _leave_process_group(_worker: int) -> None:
+    # Ctrl-C goes to the whole group, and a loader worker that died of it would stop the run from saving.
+    if hasattr(os, "setpgrp"):
+        os.setpgrp()
