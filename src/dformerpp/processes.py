@@ -29,7 +29,8 @@ def launched_layout() -> tuple[int, int] | None:
     """(nodes, processes per node), if torchrun or srun has started several copies of this program."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
         total, local = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
-    elif "SLURM_STEP_NUM_TASKS" in os.environ:  # set by srun, not by sbatch or salloc alone
+    elif "SLURM_STEP_NUM_TASKS" in os.environ and os.environ.get("SLURM_JOB_NAME") not in ("bash", "interactive"):
+        # Only srun sets this. Under those two job names, Fabric takes the job for an interactive shell.
         total = int(os.environ["SLURM_STEP_NUM_TASKS"])
         local = total // int(os.environ["SLURM_STEP_NUM_NODES"])
     else:
@@ -87,7 +88,7 @@ def launch(job: "Callable[[Fabric], Outcome]", device: torch.device, devices: in
         (Path(folder) / "job").write_bytes(pickle.dumps(job))
         try:
             fabric.launch(partial(_run_spawned, folder=Path(folder), log_level=log.level))
-        except torch.multiprocessing.spawn.ProcessException:  # type: ignore[attr-defined]
+        except (torch.multiprocessing.ProcessRaisedException, torch.multiprocessing.ProcessExitedException):
             if not (Path(folder) / "error").exists():
                 raise
             raise pickle.loads((Path(folder) / "error").read_bytes()) from None

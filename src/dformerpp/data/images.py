@@ -84,14 +84,12 @@ def read_colour(source: ImageSource, channel_order: str = "rgb") -> tuple[np.nda
     name, orientation = name_of(source, "colour"), 1
     if isinstance(source, str | os.PathLike | Image.Image):
         with opened(source) as image:
+            orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
             deep = image.mode.startswith(("I", "F"))
             pixels = np.asarray(image if deep or image.mode == "RGB" else image.convert("RGBA"))
-            # Pillow turns a TIFF upright as it decodes, and drops the tag.
-            orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
-        source, channel_order = (
-            pixels.astype(np.uint16) if pixels.dtype.kind in "iu" and deep else pixels,
-            "rgb",
-        )
+            if image.format == "TIFF":  # the one format that Pillow turns upright as it decodes
+                pixels = upright(pixels, {6: 8, 8: 6}.get(orientation, orientation))
+        source, channel_order = pixels.astype(np.uint16) if pixels.dtype.kind in "iu" and deep else pixels, "rgb"
     pixels = as_array(source, name)
     if pixels.dtype.kind != "u" or pixels.itemsize > 2:
         raise InputError(

@@ -80,6 +80,8 @@ def read_checkpoint(path: Path, given: Mapping[str, Any] | None = None) -> Weigh
     if not any("decode_head." in name for name in theirs):
         unused = re.compile(PRETRAINING_ONLY.format(last=MODELS[model].encoder.blocks[-1] - 1))
         tensors = {key: value for key, value in tensors.items() if not unused.match(key)}
+    elif not count:
+        raise InputError(f"{path} has a segmentation head but no classifier. Use the file as it was saved.")
 
     settings = dict(given or {})
     if count in ASSUMPTIONS:

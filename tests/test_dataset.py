@@ -1,0 +1,178 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from dformerpp import InputError
+from dformerpp.data.augmentation import View
+from dformerpp.data.dataset import Dataset, read_description
+from dformerpp.data.labels import IGNORED, Classes
+from dformerpp.data.scenes import CABINET, CLASSES, PICTURE, render_scene
+from dformerpp.data.splits import hold_out, read_split
+
+
+def describe(tmp_path, text):
+    (tmp_path / "dataset.yaml").write_text(text, "utf-8")
+    return read_description(tmp_path / "dataset.yaml")
+
+
+def paletted(values):
+    image = Image.fromarray(np.array(values, np.uint8))
+    image.putpalette(np.random.default_rng(0).integers(0, 256, 768, np.uint8).tobytes())
+    return image
+
+
+@pytest.mark.parametrize(
+    ("classes", "ignore", "image", "expected"),
+    [
+        ([7, 0, 3], [255], Image.fromarray(np.array([[0, 3, 7, 255]], np.uint8)), [0, 1, 2, IGNORED]),
+        ([1, 2], [0], paletted([[2, 1, 0, 0]]), [1, 0, IGNORED, IGNORED]),
+        (range(1000), [], Image.fromarray(np.array([[999, 256, 0]], np.uint16)), [999, 256, 0]),
+        ([0, 255], [], Image.fromarray(np.array([[True, False]])), [1, 0]),
+        ([0, 1], [], Image.fromarray(np.array([[True, False]])), [1, 0]),
+        ([4, 9], [], Image.fromarray(np.array([[[9] * 3, [4] * 3]], np.uint8)), [1, 0]),
+        (
+            ["#804080", "#0000FF"],
+            ["#000000"],
+            Image.fromarray(np.uint8([[[128, 64, 128], [0, 0, 255], [0, 0, 0]]])),
+            [1, 0, IGNORED],
+        ),
+    ],
+)
+def test_label_files_become_class_numbers_and_back(classes, ignore, image, expected, tmp_path):
+    classes = Classes(classes={value: f"class {value}" for value in classes}, ignore=ignore)
+    image.save(tmp_path / "labels.png")
+    assert classes.read(tmp_path / "labels.png").tolist() == [expected]
+    classes.image(classes.values[None]).save(tmp_path / "ours.png")
+    assert classes.read(tmp_path / "ours.png").tolist() == [list(range(len(classes.names)))]
+
+
+def test_yaml_keeps_names_as_typed(tmp_path):
+    description = describe(tmp_path, "\ufeffdepth_unit: 2e-4\r\nignore: 0\r\nclasses:\r\n  010: no\r\n  2: 1.10\r\n")
+    assert (description.depth_unit, description.ignore) == (0.0002, (0,))
+    assert description.names_by_value() == {2: "1.10", 10: "no"}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("depth_units: mm\nclasses: {1: a}", "Did you mean 'depth_unit'"),
+        ("classes:\n  1: a\n  1: b", "line 3: 1 is given twice"),
+        ("classes:\n  1: a\n  01: b", "1 is given twice"),
+        ("classes:\n  #804080: road", "colours quoted"),
+        ("classes: [wall, floor]", "value: name"),
+        ("classes: {1: a}\nignore: [1]", "both a class and ignored"),
+        ("classes: {1: a, '#000000': b}", "mix numbers with colours"),
+        ("classes: {wall: 1}", "whole number"),
+        ("classes: {1: a}\ndepth_unit: feet", "depth unit must be"),
+        ("classes: {1: a", "line 1"),
+        ("", "no settings"),
+    ],
+)
+def test_a_faulty_description_names_its_fault(text, message, tmp_path):
+    with pytest.raises(InputError, match=f"dataset.yaml.*{message}"):
+        describe(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "7\nroom/a b.1\n",
+        "\ufeff7.jpg\r\n\r\n  room\\a b.1.JPG  \r\n7\r\n",
+        "RGB/7.jpg\tLabel/8.png\nRGB/room/a b.1.jpg Label/8.png",
+        "# the best frames\n/data/set/RGB/7.png,8\n./room/a b.1 3\n,\n",
+        '"RGB/7.jpg";"8"\n"room/a b.1"',
+        "RGB/7 Label/8\nroom/a b.1 Label/8",
+    ],
+)
+def test_lists_name_the_same_frames(text, tmp_path):
+    (tmp_path / "train.txt").write_bytes(text.encode())
+    assert read_split(tmp_path / "train.txt", {"7", "8", "room/a", "room/a b.1"}) == ["7", "room/a b.1"]
+
+
+def test_a_list_that_names_no_frame_is_refused(tmp_path):
+    (tmp_path / "train.txt").write_text("7\nRGB/9.jpg Label/7.png\n")
+    with pytest.raises(InputError, match="line 2"):
+        read_split(tmp_path / "train.txt", {"7"})
+
+
+@given(st.integers(1, 900), st.floats(0, 0.5))
+def test_held_out_frames_are_few_runs_of_the_right_total(count, share):
+    held = sorted(map(int, hold_out([str(number) for number in range(count)], share)))
+    assert len(set(held)) == len(held) == min(round(share * count), count - 1)
+    assert (np.diff(held) > 1).sum() < 8
+
+
+def test_folders_pair_by_name_however_they_are_spelt(scenes, own_scenes):
+    for old, new, pattern in (
+        ("RGB", "images", "{}-color.PNG"),
+        ("Depth", "depth", "{}.depth.png"),
+        ("Label", "Masks", "mask_{}.png"),
+    ):
+        (own_scenes / new / "küche 1").mkdir(parents=True)
+        (own_scenes / new / "._00001.png").write_bytes(b"junk")
+        for file in (own_scenes / old).iterdir():
+            file.rename(own_scenes / new / "küche 1" / pattern.format(file.stem))
+        (own_scenes / old).rmdir()
+    for listed in own_scenes.glob("*.txt"):
+        listed.unlink()
+    (own_scenes / "depth/küche 1/00003.depth.png").unlink()
+    dataset = Dataset(own_scenes)
+    ours, expected = dataset.read("küche 1/00004-color"), Dataset(scenes).read("00004")
+    np.testing.assert_array_equal(ours.depth.values, expected.depth.values)
+    np.testing.assert_array_equal(ours.labels, expected.labels)
+    with pytest.raises(InputError, match=r"no depth file for .*00003-color"):
+        dataset.require_files(dataset.training_frames())
+
+
+@pytest.mark.parametrize(("path", "message"), [("masks/", "Rename all but one"), ("RGB/00001.jpg", "both frame")])
+def test_ambiguity_is_refused(path, message, own_scenes):
+    (own_scenes / path).mkdir() if path.endswith("/") else (own_scenes / path).touch()
+    with pytest.raises(InputError, match=message):
+        Dataset(own_scenes)
+
+
+def test_verify_reports_every_fault_at_once(own_scenes):
+    Image.new("L", (64, 48), 99).save(own_scenes / "Label/00001.png")
+    Image.new("L", (32, 24), 1).save(own_scenes / "Label/00002.png")
+    (own_scenes / "Depth/00003.png").write_text("not a picture")
+    dataset = Dataset(own_scenes)
+    with pytest.raises(InputError, match=r"(?s)3 of.*00001.png.*: 99\..*00002.png is 24x32.*00003.png is empty"):
+        dataset.verify(dataset.training_frames())
+
+
+def test_frames_of_other_splits_are_never_trained_on(own_scenes, said):
+    (own_scenes / "test.txt").write_text("00002\n")
+    assert "00002" not in Dataset(own_scenes).training_frames()
+    assert "Not training on 00002" in said()
+    (own_scenes / "train.txt").unlink()
+    assert len(Dataset(own_scenes).training_frames()) == 32 - 3 - 1
+
+
+@given(st.integers(0, 1000))
+def test_a_view_moves_image_and_labels_together(seed):
+    labels = np.random.default_rng(seed).integers(0, 9, (5, 6)).repeat(12, 0).repeat(12, 1).astype(np.int16)
+    view = View.draw(np.random.default_rng(seed), labels.shape, (50, 64), [0.5, 1, 1.75], flip=True)
+    image, moved = view.of_image(np.dstack([labels + 1] * 4).astype(np.float32)), view.of_labels(labels)
+    assert image.shape == (50, 64, 4)
+    assert not image[moved == IGNORED].any()
+    unblended = np.abs(image[..., 3] - (moved + 1)) < 1e-4
+    assert unblended.mean() > 0.8
+
+
+def test_padding_is_centred_with_the_odd_pixel_last():
+    padded = View(True, (1, 2), (0, 0), (4, 5)).of_labels(np.array([[1, 2]], np.int16))
+    assert padded.tolist() == [[-1] * 5, [-1, 2, 1, -1, -1], [-1] * 5, [-1] * 5]
+
+
+def test_scenes_repeat_have_holes_and_need_more_than_colour():
+    scenes = [render_scene(seed, (48, 64)) for seed in range(60)]
+    np.testing.assert_array_equal(scenes[3].rgb, render_scene(3, (48, 64)).rgb)
+    assert set(np.unique([scene.labels for scene in scenes])) == set(CLASSES)
+    assert 0.01 < np.mean([scene.depth == 0 for scene in scenes]) < 0.15
+
+    def mean_colour(label):
+        return np.mean([s.rgb[s.labels == label].mean(0) for s in scenes if (s.labels == label).any()], 0)
+
+    assert np.abs(mean_colour(PICTURE) - mean_colour(CABINET)).max() < 25

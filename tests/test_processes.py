@@ -1,0 +1,125 @@
+"""Real processes: DDP on the CPU, and runs that are killed."""
+
+import json
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+import dformerpp
+from dformerpp.training.run import Run
+from support import COMMAND, QUICK, as_options, assert_same_weights, command
+
+SETTINGS = QUICK | {"steps": 16, "batch_size": 5, "accumulate": 2, "validations": 2, "save_minutes": 0}
+ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}
+
+
+def training(scenes, out, *more):
+    return ["train", str(scenes), "--out", str(out), "--device", "cpu", "--resume", *as_options(SETTINGS), *more]
+
+
+def start(arguments, **options):
+    return subprocess.Popen(
+        [*COMMAND, *arguments], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options
+    )
+
+
+def wait_for_steps(process, run, steps):
+    deadline, metrics = time.monotonic() + 300, run / "metrics.csv"
+    while not metrics.exists() or metrics.read_text().count("\n") <= steps:
+        assert process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def finish(arguments, **options):
+    done = command(*arguments, **options)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+@pytest.fixture(scope="module")
+def two_process_run(scenes, tmp_path_factory):
+    run = tmp_path_factory.mktemp("ddp")
+    finish(training(scenes, run, "--devices", "2"), env=ONE_THREAD)
+    return run
+
+
+def test_two_processes_score_exactly_as_one(scenes, two_process_run, tmp_path):
+    alone = dformerpp.evaluate(scenes, two_process_run, device="cpu")
+    options = "--weights", two_process_run, "--device", "cpu", "--devices", 2, "--json", "--out", tmp_path
+    assert json.loads(finish(["evaluate", scenes, *options]).stdout) == alone.as_dict()
+    np.testing.assert_array_equal(json.loads((tmp_path / "scores.json").read_text())["confusion"], alone.confusion)
+    assert (
+        Run(two_process_run).load().best == dformerpp.evaluate(scenes, two_process_run, split="val", device="cpu").miou
+    )
+
+
+def test_two_processes_save_on_sigterm_and_resume_under_torchrun(scenes, two_process_run, tmp_path):
+    process = start(training(scenes, tmp_path, "--devices", "2"), env=ONE_THREAD)
+    wait_for_steps(process, tmp_path, 2)
+    process.terminate()
+    assert "--resume" in process.communicate(timeout=120)[1]
+    assert process.returncode == 130
+    assert Run(tmp_path).load().step < SETTINGS["steps"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
+    arguments = [*torchrun, "--master-port", free_port(), "-m", "dformerpp", *training(scenes, tmp_path)]
+    done = subprocess.run(arguments, capture_output=True, text=True, timeout=600, env=ONE_THREAD)
+    assert done.stdout.count("Weights:") == 1, done.stderr
+    assert_same_weights(tmp_path / "last", two_process_run / "last")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return str(server.getsockname()[1])
+
+
+@pytest.mark.slow
+def test_two_nodes_in_the_environment_that_srun_sets(scenes, two_process_run, tmp_path):
+    job = {"NTASKS": 2, "STEP_NUM_TASKS": 2, "STEP_NUM_NODES": 2, "NNODES": 2, "NTASKS_PER_NODE": 1, "LOCALID": 0}
+    common = ONE_THREAD | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    tasks = [
+        start(
+            training(scenes, tmp_path),
+            env=common | {f"SLURM_{k}": str(v) for k, v in (job | {"PROCID": n, "NODEID": n}).items()},
+        )
+        for n in range(2)
+    ]
+    outputs = [task.communicate(timeout=300) for task in tasks]
+    assert [stdout.count("Weights:") for stdout, _ in outputs] == [1, 0], outputs
+    assert_same_weights(tmp_path / "last", two_process_run / "last")
+
+
+@pytest.mark.parametrize("kills", [1, pytest.param(8, marks=pytest.mark.slow)])
+def test_a_killed_run_ends_as_an_unbroken_one(kills, scenes, tmp_path):
+    unbroken, run = tmp_path / "unbroken", tmp_path / "run"
+    finish(training(scenes, unbroken))
+    rng = random.Random(0)
+    for step in sorted(rng.choices(range(1, 10), k=kills)):
+        process = start(training(scenes, run))
+        wait_for_steps(process, run, max(step, Run(run).load().step + 1 if Run(run).state_file.exists() else 0))
+        time.sleep(rng.uniform(0, 0.08))
+        process.kill()
+        process.communicate()
+        assert process.returncode == -signal.SIGKILL
+        if Run(run).load().step > SETTINGS["steps"] - 4:
+            break
+    assert 0 < Run(run).load().step < SETTINGS["steps"]
+    finish(training(scenes, run))
+    for kept in "best", "last":
+        assert_same_weights(run / kept, unbroken / kept)
+    assert (run / "metrics.csv").read_text() == (unbroken / "metrics.csv").read_text()
+
+
+def test_a_mistake_found_by_a_child_process_is_one_message(scenes, two_process_run):
+    with Run(two_process_run).claimed():
+        done = command(*training(scenes, two_process_run, "--devices", "2"))
+    assert done.returncode == 1
+    assert "Error: Another process is training" in done.stderr
+    assert "Traceback" not in done.stderr
