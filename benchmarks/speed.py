@@ -23,7 +23,7 @@ from dformerpp.data.scenes import render_scene
 from dformerpp.models import Preprocessing
 from dformerpp.ops import resized_cross_entropy
 from dformerpp.schema import parse_size
-from dformerpp.training.loop import create_optimizer
+from dformerpp.training.optimizers import create_optimizer
 from dformerpp.training.settings import Settings
 from dformerpp.weights.format import Config, Weights
 

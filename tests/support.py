@@ -5,7 +5,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-QUICK = {"size": "48x64", "steps": 4, "batch_size": 4, "validations": 1}
+QUICK = {"model": "dformerpp-nano", "size": "48x64", "steps": 4, "batch_size": 4, "validations": 1, "keep": "best"}
 COMMAND = [sys.executable, "-m", "dformerpp"]
 
 

@@ -49,7 +49,7 @@ def test_label_files_become_class_numbers_and_back(classes, ignore, image, expec
 
 
 def test_yaml_keeps_names_as_typed(tmp_path):
-    description = describe(tmp_path, "\ufeffdepth_unit: 2e-4\r\nignore: 0\r\nclasses:\r\n  010: no\r\n  2: 1.10\r\n")
+    description = describe(tmp_path, "\ufeffdepth_unit: 2e-4\r\nignore: 0\r\nclasses:\r\n  010: no\r\n  2:\xa01.10\r\n")
     assert (description.depth_unit, description.ignore) == (0.0002, (0,))
     assert description.names_by_value() == {2: "1.10", 10: "no"}
 

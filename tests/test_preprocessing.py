@@ -13,7 +13,7 @@ from dformerpp.data.scenes import render_scene
 from dformerpp.models import Preprocessing, Preprocessor
 
 SCENE = render_scene(7, (60, 80))
-ENCODINGS = ["standard", "nyu-grey", "sun-grey", "linear-grey"]
+ENCODINGS = ["standard", "log", "nyu-grey", "sun-grey", "linear-grey"]
 
 
 def encode(depth, encoding="standard", unit=None):
@@ -37,7 +37,7 @@ def test_sun_grey_is_millimetres_over_32():
     np.testing.assert_array_equal(as_grey(encode(millimetres, "sun-grey")), np.minimum(millimetres // 32, 255))
 
 
-@pytest.mark.parametrize("encoding", ENCODINGS[1:])
+@pytest.mark.parametrize("encoding", ENCODINGS[2:])
 def test_eight_bit_depth_goes_into_the_authors_encodings_as_it_is(encoding):
     grey = np.arange(200, dtype=np.uint8).reshape(10, 20)
     np.testing.assert_array_equal(as_grey(encode(grey, encoding)), grey)
@@ -50,9 +50,14 @@ def test_standard_encoding_is_the_z_score_of_log_depth():
     np.testing.assert_allclose(encode(metres), expected, atol=1e-5)
 
 
-@given(st.floats(-4, 4))
-def test_standard_encoding_ignores_the_unit(exponent):
-    np.testing.assert_allclose(encode(SCENE.depth * 10.0**exponent), encode(SCENE.depth), atol=2e-4)
+def test_log_encoding_keeps_ratios_of_distance():
+    near, far = encode(np.array([[1.5, 3.0]]), "log")[0]
+    assert (near + far, far - near) == pytest.approx((0, 3 * np.log(2)), abs=1e-5)
+
+
+@given(st.floats(-4, 4), st.sampled_from(ENCODINGS[:2]))
+def test_our_encodings_ignore_the_unit(exponent, encoding):
+    np.testing.assert_allclose(encode(SCENE.depth * 10.0**exponent, encoding), encode(SCENE.depth, encoding), atol=2e-4)
 
 
 @pytest.mark.parametrize("hole", [0, -1, np.nan, np.inf, -np.inf, 65535])

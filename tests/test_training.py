@@ -13,8 +13,9 @@ from PIL import Image
 import dformerpp
 from dformerpp import InputError
 from dformerpp.data.dataset import Dataset
-from dformerpp.training.loop import Loop, create_optimizer, learning_rate
+from dformerpp.training.loop import Loop
 from dformerpp.training.objectives import Segmentation
+from dformerpp.training.optimizers import create_optimizer, learning_rate
 from dformerpp.training.plan import make_plan
 from dformerpp.training.run import Run
 from dformerpp.training.samples import Samples, steps_per_epoch
@@ -61,8 +62,9 @@ def test_every_parameter_trains(run):
         # A constant added to every score of a softmax has no effect, and so no gradient.
         ["encoder.stages.3.blocks.0.attention.position_bias.output.bias"],
     )
+    groups = create_optimizer(model, Settings()).param_groups
     decayed, undecayed = (
-        {id(p) for p in group["params"]} for group in create_optimizer(model, Settings()).param_groups
+        {id(p) for g in groups if g["weight_decay"] == rate for p in g["params"]} for rate in (0.01, 0)
     )
     assert decayed | undecayed == {id(parameter) for parameter in model.parameters()}
     assert decayed == {id(m.weight) for m in model.modules() if isinstance(m, torch.nn.Linear | torch.nn.Conv2d)}
@@ -83,8 +85,9 @@ def test_the_papers_recipe(own_scenes, tmp_path):
     assert rates == pytest.approx([3e-5, 6e-5 * 0.98**0.9, 6e-5 * 0.5**0.9])
 
 
-def test_keep_last_never_picks_a_checkpoint(scenes, tmp_path):
-    run = train(scenes, tmp_path / "run", {"keep": "last"}).run
+@pytest.mark.parametrize("keep", ["last", None])
+def test_no_checkpoint_is_picked_against_the_setting_or_by_a_few_frames(keep, scenes, tmp_path):
+    run = train(scenes, tmp_path / "run", {"keep": keep}).run
     assert not (run / "best").exists()
     assert load_weights(run).source == str(run / "last")
 

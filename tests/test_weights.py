@@ -61,7 +61,7 @@ def test_a_pretrained_encoder_fine_tunes_but_does_not_predict(theirs, scenes, tm
     with pytest.raises(InputError, match="--init"):
         Segmenter(path)
 
-    settings = QUICK | {"steps": 1, "size": "own", "crop": "48x64"}
+    settings = QUICK | {"model": None, "keep": None, "steps": 1, "size": "own", "crop": "48x64"}
     run = dformerpp.train(scenes, tmp_path / "run", init=path, recipe="paper-nyu", settings=settings).run
     trained = tensors_of(run / "last")["encoder.stages.0.rgb_embedding.conv.weight"]
     assert 0 < (trained - encoder["patch_embed1.proj.weight"]).abs().max() < 1e-4

@@ -16,6 +16,7 @@ _HOMES = {
     "evaluate": "evaluation.api",
     "import_checkpoint": "weights.authors",
     "list_models": "models",
+    "load_model": "weights.sources",
     "predict": "inference.folders",
     "train": "training.api",
 }
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from dformerpp.training.api import train as train
     from dformerpp.walkthrough import demo as demo
     from dformerpp.weights.authors import import_checkpoint as import_checkpoint
+    from dformerpp.weights.sources import load_model as load_model
 
 
 def __getattr__(name: str) -> Any:

@@ -3,12 +3,12 @@
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-SECONDS_BETWEEN_LINES = 30
+SECONDS_TO_ESTIMATE, SECONDS_BETWEEN_LINES = 8, 30
 
 _console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
@@ -32,28 +32,27 @@ def duration(seconds: float) -> str:
 
 @contextmanager
 def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
-    """Yields `advance(detail="")`. A terminal gets a bar; a log file gets a line now and then."""
-    if _console.is_terminal and log.isEnabledFor(logging.INFO):
-        columns = (
-            BarColumn(),
-            MofNCompleteColumn(),
-            TimeRemainingColumn(),
-            TextColumn("{task.fields[detail]}"),
-        )
-        with Progress(TextColumn(title), *columns, console=_console, transient=True, redirect_stdout=False) as bar:
-            task = bar.add_task(title, total=total, completed=done, detail="")
-            yield lambda detail="": bar.update(task, advance=1, detail=detail)
-        return
-
+    """Yields `advance(detail="")`. Long work gets an early estimate, then a bar, or in a log a line now and then."""
     first, started = done, time.monotonic()
-    spoke = started
+    spoke: float | None = None
+    shows_bar = _console.is_terminal and log.isEnabledFor(logging.INFO)
+    columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.fields[detail]}")
+    bar = Progress(TextColumn(title), *columns, console=_console, transient=True, redirect_stdout=False)
+    task = bar.add_task(title, total=total, completed=done, detail="")
 
     def advance(detail: str = "") -> None:
         nonlocal done, spoke
         done += 1
-        if (now := time.monotonic()) - spoke > SECONDS_BETWEEN_LINES:
+        bar.update(task, completed=done, detail=detail)
+        now = time.monotonic()
+        left = (now - started) / (done - first) * (total - done)
+        if spoke is None and now - started > SECONDS_TO_ESTIMATE:
             spoke = now
-            left = duration((now - started) / (done - first) * (total - done))
-            log.info(", ".join(filter(None, [f"{title}: {done}/{total}", f"{left} left", detail])))
+            if left > SECONDS_BETWEEN_LINES:
+                log.info(f"{title} will take about {duration(left)}.")
+        elif spoke and now - spoke > SECONDS_BETWEEN_LINES and not shows_bar:
+            spoke = now
+            log.info(", ".join(filter(None, [f"{title}: {done}/{total}", f"{duration(left)} left", detail])))
 
-    yield advance
+    with bar if shows_bar else nullcontext():
+        yield advance

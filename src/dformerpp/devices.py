@@ -10,6 +10,7 @@ from dformerpp.errors import InputError, unknown
 
 Precision = Literal["fp32", "bf16", "fp16"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+MOST_CPU_FRAMES_AT_ONCE = 8
 
 
 def pick_device(name: str | torch.device = "auto") -> torch.device:
@@ -23,6 +24,13 @@ def pick_device(name: str | torch.device = "auto") -> torch.device:
     if int(index or 0) >= present[kind]:
         raise InputError(f"PyTorch finds no device {name} on this machine. Use the device `auto` or `cpu`.")
     return torch.device(name)
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether the hardware multiplies in bf16. Where it is emulated, it is slower than fp32."""
+    if device.type == "cpu":
+        return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def check_precision(precision: str, device: torch.device) -> None:
@@ -44,3 +52,21 @@ def tensor_float32(device: torch.device, allowed: bool) -> Iterator[None]:
     finally:
         for backend, precision in zip(backends, before, strict=True):
             backend.fp32_precision = precision
+
+
+@contextmanager
+def one_thread_a_frame(device: torch.device) -> Iterator[int]:
+    """Yields how many frames to work on side by side.
+
+    A CPU rounds differently when threads share one product. With a thread to each frame instead, the results
+    are the same to the last bit for any number of cores and processes, and no core waits for another.
+    """
+    if device.type != "cpu":
+        yield 1
+        return
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield min(threads, MOST_CPU_FRAMES_AT_ONCE)
+    finally:
+        torch.set_num_threads(threads)

@@ -1,6 +1,7 @@
 """Writing files so that a crash never leaves half of one, and reading many of them ahead of their use."""
 
 import os
+import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,10 +17,13 @@ Outcome = TypeVar("Outcome")
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Yields a file that takes the place of `path` only once it is whole and on disk."""
+def replacing(path: Path, *, shared: bool = False) -> Iterator[BinaryIO]:
+    """Yields a file that takes the place of `path` only once it is whole and on disk.
+
+    With `shared`, others may write the same path at the same time.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.with_name(f".{path.name}{'.' + uuid.uuid4().hex if shared else ''}.partial")
     try:
         with partial.open("wb") as file:
             yield file

@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from lightning_fabric import Fabric
 
 Outcome = TypeVar("Outcome")
-FABRIC_PRECISION: dict[str, Any] = {"fp32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}
 
 
 def launched_layout() -> tuple[int, int] | None:
@@ -64,15 +63,21 @@ def quieten_other_processes() -> None:
 def launch(job: "Callable[[Fabric], Outcome]", device: torch.device, devices: int, precision: str) -> Outcome:
     """Runs `job(fabric)` in every process and returns the first one's result."""
     from lightning_fabric import Fabric  # takes seconds, and one process can evaluate without it
+    from lightning_fabric.plugins import MixedPrecision
     from lightning_fabric.plugins.environments import LightningEnvironment
 
     logging.getLogger("lightning_fabric").setLevel(logging.WARNING)
-    common: dict[str, Any] = {"accelerator": device.type, "precision": FABRIC_PRECISION[precision]}
+    plugins: list[Any] = []
+    if precision != "fp32":
+        mixed = MixedPrecision("bf16-mixed" if precision == "bf16" else "16-mixed", device.type)
+        mixed.convert_input = _unchanged  # type: ignore[method-assign]
+        plugins.append(mixed)
+    common: dict[str, Any] = {"accelerator": device.type, "plugins": plugins}
     if layout := launched_layout():
         fabric = Fabric(strategy="ddp", num_nodes=layout[0], devices=layout[1], **common)
         fabric.launch()
         return job(fabric)
-    common["plugins"] = LightningEnvironment()  # inside a SLURM allocation, Fabric would expect srun
+    plugins.append(LightningEnvironment())  # inside a SLURM allocation, Fabric would expect srun
     if devices == 1:
         return job(Fabric(devices=[device.index or 0] if device.type == "cuda" else 1, **common))
 
@@ -96,6 +101,11 @@ def launch(job: "Callable[[Fabric], Outcome]", device: torch.device, devices: in
             raise KeyboardInterrupt  # the only way for a spawned process to end quietly without a result
         outcome: Outcome = pickle.loads((Path(folder) / "result").read_bytes())
         return outcome
+
+
+def _unchanged(data: Any) -> Any:
+    # Fabric would round a model's inputs to 16 bits, which is too coarse for the slopes of depth.
+    return data
 
 
 def _run_spawned(fabric: "Fabric", folder: Path, log_level: int) -> None:

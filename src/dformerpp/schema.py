@@ -73,7 +73,8 @@ def read_yaml(path: Path) -> dict[str, Any]:
     if path.stat().st_size > LARGEST_YAML_BYTES:
         raise InputError(f"{path} is over {LARGEST_YAML_BYTES >> 20} MB, so it cannot be a settings file.")
     try:
-        values = yaml.load(path.read_bytes(), _TextLoader)
+        text = yaml.reader.Reader(path.read_bytes()).buffer.rstrip("\0")
+        values = yaml.load(text.replace("\xa0", " "), _TextLoader)  # text pasted from a web page has such spaces
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{path}{line}: {error.problem}. Correct the YAML there.") from None

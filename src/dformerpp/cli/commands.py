@@ -24,11 +24,11 @@ app = typer.Typer(
 Dataset = Annotated[Path, Argument(help="A folder with RGB/, Depth/, Label/ and dataset.yaml.")]
 Weights = Annotated[
     str | None,
-    Option(help="A run, a weights folder, one of the authors' checkpoint files, or hf:OWNER/REPOSITORY."),
+    Option(help="nyu-small (the default), nyu-base, a run, a weights folder, an authors' checkpoint or hf:OWNER/REPO."),
 ]
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.")]
 Devices = Annotated[int, Option(help="The number of processes. Under torchrun or srun, theirs is used.")]
-Precision = Annotated[str, Option(help="fp32, bf16 or, on a GPU, fp16.")]
+Precision = Annotated[str, Option(help="auto, fp32, bf16 or, on a GPU, fp16.")]
 
 
 def _print_version(asked: bool) -> None:
@@ -68,7 +68,7 @@ def predict(
         Option(help="mm, m, the metres per step, relative, inverse or raw. By default from the type."),
     ] = None,
     device: Device = "auto",
-    precision: Precision = "fp32",
+    precision: Precision = "auto",
     overwrite: Annotated[bool, Option("--overwrite", help="Also replace files that dformerpp did not write.")] = False,
 ) -> None:
     """Label a frame, or a folder of frames."""
@@ -89,8 +89,12 @@ def predict(
 def train(
     dataset: Dataset,
     out: Annotated[Path, Option(help="The run folder. Afterwards it is usable as --weights.")],
-    model: Annotated[str | None, Option(help="dformerpp-nano, -tiny, -small or -base.")] = None,
-    init: Annotated[str | None, Option(help="Weights to start from, or none.")] = None,
+    model: Annotated[
+        str | None, Option(help="dformerpp-dino-small (the default), -dino-base, -nano, -tiny, -small or -base.")
+    ] = None,
+    init: Annotated[
+        str | None, Option(help="Weights to start from, or none. By default the model's bundled ones, if any.")
+    ] = None,
     recipe: Annotated[str | None, Option(help="paper-nyu, demo, or a YAML file of settings.")] = None,
     assignments: Annotated[
         list[str] | None,
@@ -142,7 +146,7 @@ def evaluate(
     as_json: Annotated[bool, Option("--json", help="Print the scores as JSON, and nothing else.")] = False,
     device: Device = "auto",
     devices: Devices = 1,
-    precision: Precision = "fp32",
+    precision: Precision = "auto",
 ) -> None:
     """Score weights on a dataset: mIoU, accuracy and IoU per class."""
     scores = dformerpp.evaluate(

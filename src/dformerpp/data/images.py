@@ -84,7 +84,7 @@ def read_colour(source: ImageSource, channel_order: str = "rgb") -> tuple[np.nda
     name, orientation = name_of(source, "colour"), 1
     if isinstance(source, str | os.PathLike | Image.Image):
         with opened(source) as image:
-            orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+            orientation = int(image.getexif().get(ExifTags.Base.Orientation) or 1)
             deep = image.mode.startswith(("I", "F"))
             pixels = np.asarray(image if deep or image.mode == "RGB" else image.convert("RGBA"))
             if image.format == "TIFF":  # the one format that Pillow turns upright as it decodes

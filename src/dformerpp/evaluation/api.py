@@ -1,7 +1,7 @@
 """`evaluate`: from a dataset folder and weights to scores and a report."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,7 +10,7 @@ import torch
 from dformerpp.data.dataset import Dataset
 from dformerpp.data.frames import check_modality
 from dformerpp.data.splits import SPLITS
-from dformerpp.devices import check_precision, pick_device
+from dformerpp.devices import pick_device
 from dformerpp.errors import InputError, unknown
 from dformerpp.evaluation.metrics import Scores
 from dformerpp.evaluation.protocols import PROTOCOLS
@@ -38,7 +38,7 @@ def evaluate(
     out: StrPath | None = None,
     device: str = "auto",
     devices: int = 1,
-    precision: str = "fp32",
+    precision: str = "auto",
 ) -> Scores:
     """Scores weights on a dataset folder.
 
@@ -59,7 +59,6 @@ def evaluate(
     if folder and not is_vacant(folder) and (folder / REPORT).exists() and not (folder / SCORES).exists():
         raise InputError(f"{folder / REPORT} is not from an earlier evaluation. Write to another folder.")
     chosen_device = pick_device(device)
-    check_precision(precision, chosen_device)
     data, loaded = Dataset(dataset), load_weights(weights)
     check_modality(data.depth_unit == "raw", loaded.config.preprocessing.raw, data.root)
     if difference := loaded.require_classes().difference(data.classes):
@@ -108,8 +107,6 @@ class _Evaluation:
     def run(self, device: torch.device, rank: int = 0, processes: int = 1) -> Scores:
         segmenter = Segmenter(self.weights, device, self.precision)
         scores = score(segmenter, self.dataset, self.names, self.split, self.protocol, rank=rank, processes=processes)
-        if trained := set(self.weights.provenance.trained):
-            scores = replace(scores, trained_frames=sum(self.dataset.fingerprint(n) in trained for n in self.names))
         if self.out and rank == 0:
             whole = scores.as_dict() | {"confusion": scores.confusion.tolist()}
             write_text(self.out / SCORES, json.dumps(whole) + "\n")

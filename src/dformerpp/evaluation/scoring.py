@@ -1,9 +1,8 @@
 """Scoring a list of frames, each exactly once, in one process or shared among several."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,13 +11,13 @@ import torch.distributed
 from dformerpp.console import progress
 from dformerpp.data.dataset import Dataset
 from dformerpp.data.frames import Frame
+from dformerpp.devices import one_thread_a_frame
 from dformerpp.errors import InputError
 from dformerpp.evaluation.metrics import Scores, confusion_matrix
 from dformerpp.evaluation.protocols import PROTOCOLS
 from dformerpp.files import read_ahead
 from dformerpp.inference.segmenter import Segmenter
 
-MOST_CPU_FRAMES_AT_ONCE = 8
 READING_THREADS = 2
 
 
@@ -43,7 +42,7 @@ def score(
 
     confusion, accuracy = np.zeros((classes, classes), np.int64), {}
     mine = names[rank::processes]
-    with _one_thread_a_frame(segmenter.device) as threads, progress("Scoring", len(mine)) as advance:
+    with one_thread_a_frame(segmenter.device) as threads, progress("Scoring", len(mine)) as advance:
         countings = read_ahead(count, read_ahead(dataset.read, mine, READING_THREADS), threads)
         for name, counting in zip(mine, countings, strict=True):
             counts = counting.result()
@@ -57,22 +56,6 @@ def score(
         accuracy = {name: value for share in shares for name, value in share[1].items()}
     if not confusion.any():
         raise InputError(f"Every label in the {split} frames of {dataset.root} is ignored. Score labelled frames.")
-    return Scores(confusion, dataset.classes, protocol, split, {name: accuracy[name] for name in names})
-
-
-@contextmanager
-def _one_thread_a_frame(device: torch.device) -> Iterator[int]:
-    """Yields how many frames to score side by side.
-
-    A CPU rounds differently when threads share one product. With a thread to each frame instead, the scores
-    are the same to the last pixel for any number of cores and processes, and no core waits for another.
-    """
-    if device.type != "cpu":
-        yield 1
-        return
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield min(threads, MOST_CPU_FRAMES_AT_ONCE)
-    finally:
-        torch.set_num_threads(threads)
+    trained = set(segmenter.provenance.trained)
+    seen = sum(dataset.fingerprint(name) in trained for name in names) if trained else 0
+    return Scores(confusion, dataset.classes, protocol, split, {name: accuracy[name] for name in names}, seen)

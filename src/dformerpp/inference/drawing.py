@@ -1,7 +1,8 @@
 """Pictures of labels and depth."""
 
-import colorsys
+from functools import cache
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 
 import cv2
@@ -13,17 +14,27 @@ from dformerpp.data.labels import Classes, unpack_colours
 
 TINT = 0.55
 MOST_LEGEND_ENTRIES = 40
-GOLDEN_RATIO = 0.618034
-SHADES = ((0.75, 0.95), (0.95, 0.65), (0.4, 1.0), (0.55, 0.5))  # (saturation, brightness)
+FIRST_COLOUR = (85, 153, 238)
 
 
 def palette(classes: Classes) -> np.ndarray:
     """A uint8 colour for each class number, then black, which the number of ignored pixels (-1) picks."""
     if classes.coloured:
         return unpack_colours(np.append(classes.values, 0))
-    hues = (0.58 + GOLDEN_RATIO * np.arange(len(classes.names))) % 1
-    colours = [colorsys.hsv_to_rgb(hue, *SHADES[number // 5 % len(SHADES)]) for number, hue in enumerate(hues)]
-    return (255 * np.array([*colours, (0, 0, 0)])).astype(np.uint8)
+    return np.vstack([np.resize(_distinct_colours(), (len(classes.names), 3)), np.zeros(3, np.uint8)])
+
+
+@cache
+def _distinct_colours(count: int = 128) -> np.ndarray:
+    """Each looks as unlike all earlier ones as it can. None is grey, or too dark to show as a tint."""
+    candidates = np.array([FIRST_COLOUR, *product(range(17, 256, 34), repeat=3)], np.uint8)
+    lab = cv2.cvtColor(candidates[None].astype(np.float32) / 255, cv2.COLOR_RGB2Lab)[0]
+    distance = np.where((lab[:, 0] > 30) & (np.hypot(lab[:, 1], lab[:, 2]) > 25), np.inf, 0)
+    chosen = []
+    for _ in range(count):
+        chosen.append(int(distance.argmax()))
+        distance = np.minimum(distance, np.linalg.norm(lab - lab[chosen[-1]], axis=1))
+    return candidates[chosen]
 
 
 def painted(numbers: np.ndarray, classes: Classes) -> np.ndarray:

@@ -41,7 +41,7 @@ def predict(
     weights: StrPath | None = None,
     depth_unit: DepthUnit | None = None,
     device: str = "auto",
-    precision: str = "fp32",
+    precision: str = "auto",
     overwrite: bool = False,
 ) -> list[Path]:
     """Writes `<stem>.png` (labels) and `<stem>_overlay.jpg` into `out`, and returns the label files.

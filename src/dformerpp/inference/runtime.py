@@ -1,25 +1,48 @@
 """The part of inference that depends on what runs the model."""
 
+from contextlib import AbstractContextManager
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from dformerpp.data.frames import Frame
 from dformerpp.devices import DTYPES, tensor_float32
+from dformerpp.inference.token_cache import TokenCache, digest
 from dformerpp.models import Preprocessor
+from dformerpp.models.dino import DinoDFormerPP
 from dformerpp.weights.format import Weights
+
+# Raise it with any change to the code that alters a bit of the tokens, so that cached ones are not used.
+ENCODING_VERSION = "0.1.0"
 
 
 class TorchRuntime:
-    def __init__(self, weights: Weights, device: torch.device, precision: str) -> None:
-        self.device, self.dtype = device, DTYPES[precision]
+    def __init__(self, weights: Weights, device: torch.device, precision: str, cache: TokenCache | None = None) -> None:
+        self.device, self.dtype, self.cache = device, DTYPES[precision], cache
         self.preprocessor = Preprocessor(weights.config.preprocessing).to(device)
-        self.model = weights.create_model().freeze().to(device)
+        self.model = weights.create_model().freeze(self.dtype).to(device)
+        if cache:
+            label = f"{weights.config.model} {precision} {device.type} {torch.__version__} {ENCODING_VERSION}"
+            self._encoder_digest = digest(label, self.model.encoder.parameters())
 
     def encode(self, frame: Frame) -> Tensor:
         return frame.encoded(self.preprocessor)
 
     def coarse_logits(self, inputs: Tensor) -> Tensor:
         """float32 logits for (batch, 4, H, W) encoded frames, before their resize to (H, W)."""
-        mixed = torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
-        with mixed, tensor_float32(self.device, allowed=False):
-            return self.model.coarse_logits(inputs[:, :3], inputs[:, 3:]).float()
+        rgb, depth = inputs[:, :3], inputs[:, 3:]
+        with self._precision(), tensor_float32(self.device, allowed=False):
+            if self.cache and isinstance(self.model, DinoDFormerPP):
+                return self.model.decode(torch.cat([self.tokens(image[None]) for image in rgb]), rgb, depth)
+            return self.model.coarse_logits(rgb, depth).float()
+
+    def tokens(self, rgb: Tensor) -> Tensor:
+        """The encoder's tokens for one image, through the cache."""
+        assert self.cache is not None
+        assert isinstance(self.model, DinoDFormerPP)
+        with self._precision():
+            return self.cache.tokens(self._encoder_digest, rgb, self.model.tokens)
+
+    def _precision(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)

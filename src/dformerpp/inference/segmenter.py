@@ -8,41 +8,55 @@ from dformerpp.console import log
 from dformerpp.data.depth import DepthUnit
 from dformerpp.data.frames import Frame, fitted, read_frame, scaled
 from dformerpp.data.images import ImageSource, Size
-from dformerpp.devices import check_precision, pick_device
+from dformerpp.devices import check_precision, has_bf16, pick_device
 from dformerpp.errors import InputError
 from dformerpp.files import StrPath
 from dformerpp.inference.passes import Passes, run_passes
 from dformerpp.inference.result import Result
 from dformerpp.inference.runtime import TorchRuntime
+from dformerpp.inference.token_cache import TokenCache
+from dformerpp.models.sizes import DINO_MODELS
 from dformerpp.weights.format import Weights
 from dformerpp.weights.sources import load_weights
 
 # The model's cost grows with the square of the area, so frames taken at their own size stop here.
 MOST_WORKING_PIXELS = 1_000_000
+LONGEST_WORKING_SIDE = 4096
 ONE_PASS = Passes()
+
+
+def default_precision(model: str, device: torch.device) -> str:
+    """The paper's models stay in fp32, in which they match the authors'."""
+    return "bf16" if model in DINO_MODELS and has_bf16(device) else "fp32"
 
 
 class Segmenter:
     """Labels every pixel of colour + depth frames.
 
     Args:
-        weights: a run folder, a weights folder, one of the authors' checkpoint files or "hf:owner/repository".
+        weights: "nyu-small" (the default), "nyu-base", a run folder, a weights folder, one of the authors'
+            checkpoint files or "hf:owner/repository".
         device: "auto", "cpu", "cuda", "cuda:1" or "mps".
-        precision: "fp32", "bf16" or, on a GPU, "fp16".
+        precision: "fp32", "bf16" or, on a GPU, "fp16". "auto" is bf16 for a DINOv2 encoder on hardware that has it.
+        token_cache: for training, which labels the same validation frames many times.
     """
 
     def __init__(
         self,
         weights: StrPath | Weights | None = None,
         device: str | torch.device = "auto",
-        precision: str = "fp32",
+        precision: str = "auto",
+        *,
+        token_cache: TokenCache | None = None,
     ) -> None:
         self.device = pick_device(device)
-        check_precision(precision, self.device)
+        if precision != "auto":
+            check_precision(precision, self.device)
         loaded = load_weights(weights)
-        self.config = loaded.config
+        self.config, self.provenance = loaded.config, loaded.provenance
+        self.precision = default_precision(self.config.model, self.device) if precision == "auto" else precision
         self._classes = loaded.require_classes()
-        self._runtime = TorchRuntime(loaded, self.device, precision)
+        self._runtime = TorchRuntime(loaded, self.device, self.precision, token_cache)
 
     @property
     def classes(self) -> dict[int, str]:
@@ -79,6 +93,7 @@ class Segmenter:
 
     def _working_size(self, size: Size, passes: Passes) -> Size:
         most = max(MOST_WORKING_PIXELS, 2 * math.prod(self.config.reference_size))
-        if self.config.size is None and passes.limit_size and math.prod(size) > most:
-            return scaled(size, math.sqrt(most / math.prod(size)))
+        factor = min(math.sqrt(most / math.prod(size)), LONGEST_WORKING_SIDE / max(size))
+        if self.config.size is None and passes.limit_size and factor < 1:
+            return scaled(size, factor)
         return fitted(size, self.config.size)

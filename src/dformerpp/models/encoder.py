@@ -69,16 +69,40 @@ class Block(nn.Module):
         return self.rgb_update(rgb, attended), depth
 
 
+class Blocks(nn.ModuleList):
+    """Blocks that follow each other on one map."""
+
+    def __init__(self, grid: Grid, blocks: list[Block]) -> None:
+        super().__init__(blocks)
+        self.grid = grid
+        self.recompute = False
+
+    def forward(self, rgb: Tensor, depth: Tensor) -> tuple[Tensor, Tensor]:
+        layout = geometry(self.grid, (rgb.shape[1], rgb.shape[2]), rgb.device)
+        for block in self:
+            if self.recompute and torch.is_grad_enabled():
+                rgb, depth = checkpoint(block, rgb, depth, layout, use_reentrant=False)
+            else:
+                rgb, depth = block(rgb, depth, layout)
+        return rgb, depth
+
+    def freeze(self, peers: list[FrozenPositionBias]) -> None:
+        """Replaces each block's bias MLP by its table, which is the same at every input size."""
+        layout = geometry(self.grid, (self.grid.pool, self.grid.pool), next(self.parameters()).device)
+        for module in list(self.modules()):
+            if isinstance(bias := getattr(module, "position_bias", None), PositionBias):
+                module.position_bias = FrozenPositionBias(bias(layout).table, peers)
+
+
 class Stage(nn.Module):
     def __init__(self, shape: EncoderShape, index: int, reference_size: Size, drop_paths: list[float]) -> None:
         super().__init__()
         width, last = shape.widths[index], index == len(STRIDES) - 1
         inputs = (shape.widths[index - 1], shape.widths[index - 1] // 2) if index else (3, 1)
         kernel, stride = (3, 2) if index else (7, 4)
-        self.grid = Grid(STRIDES[index], POOLED_STRIDE // STRIDES[index], reference_size)
         self.rgb_embedding = Embedding(inputs[0], width, kernel, stride)
         self.depth_embedding = Embedding(inputs[1], width // 2, kernel, stride)
-        self.blocks = nn.ModuleList(
+        blocks = [
             Block(
                 width,
                 shape.mlp_ratios[index],
@@ -88,27 +112,14 @@ class Stage(nn.Module):
                 updates_depth=not last or number < len(drop_paths) - 1,
             )
             for number, drop_path in enumerate(drop_paths)
-        )
+        ]
+        self.blocks = Blocks(Grid(STRIDES[index], POOLED_STRIDE // STRIDES[index], reference_size), blocks)
         self.rgb_norm = nn.LayerNorm(width, eps=1e-6)
         self.depth_norm = nn.Identity() if last else nn.LayerNorm(width // 2, eps=1e-6)
-        self.recompute = False
 
     def forward(self, rgb: Tensor, depth: Tensor) -> tuple[Tensor, Tensor]:
-        rgb, depth = self.rgb_embedding(rgb), self.depth_embedding(depth)
-        layout = geometry(self.grid, (rgb.shape[1], rgb.shape[2]), rgb.device)
-        for block in self.blocks:
-            if self.recompute and torch.is_grad_enabled():
-                rgb, depth = checkpoint(block, rgb, depth, layout, use_reentrant=False)
-            else:
-                rgb, depth = block(rgb, depth, layout)
+        rgb, depth = self.blocks(self.rgb_embedding(rgb), self.depth_embedding(depth))
         return self.rgb_norm(rgb), self.depth_norm(depth)
-
-    def freeze(self, peers: list[FrozenPositionBias]) -> None:
-        """Replaces each block's bias MLP by its table, which is the same at every input size."""
-        layout = geometry(self.grid, (self.grid.pool, self.grid.pool), self.rgb_norm.weight.device)
-        for module in list(self.modules()):
-            if isinstance(bias := getattr(module, "position_bias", None), PositionBias):
-                module.position_bias = FrozenPositionBias(bias(layout).table, peers)
 
 
 class Encoder(nn.Module):

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dformerpp.models.encoder import POOLED_STRIDE, Encoder, Stage
+from dformerpp.models.encoder import POOLED_STRIDE, Blocks, Encoder
 from dformerpp.models.hamburger import HamburgerHead
 from dformerpp.models.position import FrozenPositionBias
 
@@ -18,6 +18,8 @@ SMALLEST_SIDE = 29
 
 class SegmentationModel(nn.Module, ABC):
     """What training and inference rely on, whatever the family of the model."""
+
+    encoder: nn.Module
 
     def forward(self, rgb: Tensor, depth: Tensor) -> Tensor:
         """Logits (batch, classes, H, W) for normalised colour (batch, 3, H, W) and depth (batch, 1, H, W)."""
@@ -30,15 +32,18 @@ class SegmentationModel(nn.Module, ABC):
     def recompute_activations(self, enabled: bool = True) -> None:
         """Trades time for memory in training: blocks run again in the backward pass."""
         for module in self.modules():
-            if isinstance(module, Stage):
+            if isinstance(module, Blocks):
                 module.recompute = enabled
 
-    def freeze(self) -> Self:
-        """Makes this model faster at inference, for good: afterwards it can be neither trained nor saved."""
+    def freeze(self, autocast_to: torch.dtype = torch.float32) -> Self:
+        """Makes this model faster at inference, for good: afterwards it can be neither trained nor saved.
+
+        With `autocast_to`, it may only be called under autocast to that type.
+        """
         self.eval().requires_grad_(False)
         biases: list[FrozenPositionBias] = []
         for module in list(self.modules()):
-            if isinstance(module, Stage):
+            if isinstance(module, Blocks):
                 module.freeze(biases)
         return self
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 ChannelOrder = Literal["rgb", "bgr"]
-DepthEncoding = Literal["standard", "nyu-grey", "sun-grey", "linear-grey"]
+DepthEncoding = Literal["standard", "log", "nyu-grey", "sun-grey", "linear-grey"]
 DepthKind = Literal["metric", "relative", "inverse", "raw"]
 """Metric depth is in metres. The other kinds run from 0 to 255. In all of them, NaN marks a hole."""
 
@@ -23,6 +23,8 @@ SUN_METRES_PER_GREY = 0.032
 # Depth without a unit is taken to span this ratio from nearest to farthest, about that of a room.
 UNITLESS_DEPTH_RATIO = 5.0
 CLIP_DEVIATIONS = 4.0
+# The log of a room's depth has a deviation of about a third.
+LOG_DEPTH_GAIN = 3.0
 # Keeps the noise on a flat wall from being magnified to full scale: 1% of the distance.
 SMALLEST_DEVIATION = 0.01
 
@@ -59,8 +61,10 @@ class Preprocessor(nn.Module):
         if kind == "metric":
             valid = valid & (depth > 0)
         depth = torch.where(valid, depth, 1.0)
-        if self.settings.depth_encoding == "standard":
-            depth = _standardise(_log_depth(depth, kind), valid)
+        if self.settings.depth_encoding in ("standard", "log"):
+            centred, deviation = _centre(_log_depth(depth, kind), valid)
+            scaled = centred * LOG_DEPTH_GAIN if self.settings.depth_encoding == "log" else centred / deviation
+            depth = _fill_holes(scaled, valid)
         else:
             depth = (self._grey(depth, valid, kind) / 255 - GREY_MEAN) / GREY_STD
         return (colour.float() - self.mean) / self.std, depth
@@ -87,8 +91,8 @@ def _log_depth(depth: Tensor, kind: DepthKind) -> Tensor:
     return -stretched if kind == "inverse" else stretched
 
 
-def _standardise(values: Tensor, valid: Tensor) -> Tensor:
-    """Zero mean and unit deviation per frame. On log depth, that removes the unit."""
+def _centre(values: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
+    """Each frame less its mean, with outliers clipped, and its deviation. On log depth, that removes the unit."""
     mask = valid.float()
 
     def average(image: Tensor) -> Tensor:
@@ -100,7 +104,7 @@ def _standardise(values: Tensor, valid: Tensor) -> Tensor:
         values = values - average(values)
         deviation = average(values.square()).sqrt().clamp_min(SMALLEST_DEVIATION)
         values = torch.minimum(torch.maximum(values, -CLIP_DEVIATIONS * deviation), CLIP_DEVIATIONS * deviation)
-    return _fill_holes(values / deviation, valid)
+    return values, deviation
 
 
 def _fill_holes(values: Tensor, valid: Tensor) -> Tensor:

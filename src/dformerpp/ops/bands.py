@@ -44,4 +44,4 @@ def resized_bands(scores: Tensor, size: tuple[int, int]) -> Iterator[Tensor]:
         blend += (lower[band, None] == sources) * lower_weight[band, None]
         narrow = scores[None, :, sources[0] : sources[-1] + 1].contiguous(memory_format=torch.channels_last)
         wide = F.interpolate(narrow, (len(sources), width), mode="bilinear")[0].permute(1, 2, 0)
-        yield (scores.new_tensor(blend) @ wide.flatten(1)).view(-1, width, classes)
+        yield (torch.from_numpy(blend).to(scores.dtype).to(scores.device) @ wide.flatten(1)).view(-1, width, classes)

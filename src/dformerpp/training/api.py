@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning_fabric import Fabric
 
 from dformerpp.console import log
@@ -17,16 +16,19 @@ from dformerpp.evaluation.metrics import Scores
 from dformerpp.evaluation.report import write_report
 from dformerpp.evaluation.scoring import score
 from dformerpp.files import StrPath, is_vacant
+from dformerpp.inference.runtime import TorchRuntime
 from dformerpp.inference.segmenter import Segmenter
+from dformerpp.inference.token_cache import TokenCache
 from dformerpp.processes import launch, process_count, quieten_other_processes
 from dformerpp.training.loop import Loop
 from dformerpp.training.objectives import Segmentation
 from dformerpp.training.plan import loader_workers, make_plan
 from dformerpp.training.run import Run, State
-from dformerpp.training.samples import Samples
+from dformerpp.training.samples import Samples, WithTokens
 from dformerpp.training.settings import FREE_ON_RESUME, Recipe, Settings, given, overlay, read_recipe
+from dformerpp.weights.format import Weights
 
-FRAME_CACHE_BYTES = 2 << 30
+FRAME_CACHE_BYTES = 3 << 30
 
 
 @dataclass(frozen=True)
@@ -52,8 +54,8 @@ def train(
     """Trains a model on a dataset folder, and writes the run to `out`.
 
     Args:
-        model: one of `list_models()`. By default that of `init`, else nano on a CPU and tiny on a GPU.
-        init: weights to start from, or "none".
+        model: one of `list_models()`. By default that of `init`, else dformerpp-dino-small.
+        init: weights to start from, or "none". By default the model's bundled weights, if it has any.
         recipe: the name of a recipe, or a YAML file of settings.
         settings: overrides of the recipe, such as `{"steps": 2000, "size": "240x320"}`.
         devices: the number of processes. A script that asks for several needs `if __name__ == "__main__":`.
@@ -75,7 +77,8 @@ def train(
     if run.state_file.exists():
         state = _resumed(run, data, chosen_recipe, overrides)
     else:
-        state = _started(data, chosen_recipe, overrides, chosen_device)
+        plan, tensors = make_plan(data, chosen_recipe, overrides, chosen_device)
+        state = State(plan, model=tensors)
 
     chosen = state.plan.settings
     assert chosen.precision is not None
@@ -90,15 +93,6 @@ def train(
     if result is None:
         raise Interrupted(f"Stopped, and saved to {out}. Run the command again with --resume to continue.")
     return result
-
-
-def _started(dataset: Dataset, recipe: Recipe, overrides: Mapping[str, Any], device: torch.device) -> State:
-    plan, start = make_plan(dataset, recipe, overrides, device)
-    torch.manual_seed(plan.settings.seed)
-    model = plan.config.create_model()
-    if start:
-        start.weights.load_into(model, start.fresh)
-    return State(plan, model=model.state_dict())
 
 
 def _resumed(run: Run, dataset: Dataset, recipe: Recipe, overrides: Mapping[str, Any]) -> State:
@@ -133,18 +127,31 @@ class _Training:
         plan, settings = self.state.plan, self.state.plan.settings
         model = plan.config.create_model(settings.drop_path)
         model.recompute_activations(settings.checkpoint_activations)
-        cache_bytes = 0 if loader_workers(settings, fabric.device) else FRAME_CACHE_BYTES // fabric.world_size
-        samples = Samples(self.dataset, plan.train, plan.config, settings, cache_bytes)
+        model.encoder.requires_grad_(settings.encoder_lr > 0)
+        cache = TokenCache(int(settings.cache_gb * 1e9)) if plan.caches_tokens(fabric.device) else None
         with self.run.claimed() if fabric.is_global_zero else nullcontext():
             fabric.barrier()  # every process has looked at the folder before any writes to it
             if fabric.is_global_zero:
                 self.run.save(self.state)
-            if not Loop(fabric, Segmentation(model, self.dataset, plan.val), samples, self.run, self.state).train():
+            objective = Segmentation(model, self.dataset, plan, cache)
+            if not Loop(fabric, objective, self._samples(fabric, cache), self.run, self.state).train():
                 return None
-            return TrainingResult(self.run.folder, self._report(fabric) if fabric.is_global_zero else None)
+            return TrainingResult(self.run.folder, self._report(fabric, cache) if fabric.is_global_zero else None)
 
-    def _report(self, fabric: Fabric) -> Scores | None:
-        plan, segmenter = self.state.plan, Segmenter(self.run.folder, fabric.device)
+    def _samples(self, fabric: Fabric, cache: TokenCache | None) -> Samples | WithTokens:
+        plan, settings = self.state.plan, self.state.plan.settings
+        cache_bytes = 0 if loader_workers(settings, fabric.device) else FRAME_CACHE_BYTES // fabric.world_size
+        samples = Samples(self.dataset, plan.train, plan.config, settings, cache_bytes)
+        if cache is None:
+            return samples
+        weights = Weights(str(self.run.folder), plan.config, self.state.model)
+        with_tokens = WithTokens(samples, TorchRuntime(weights, fabric.device, str(settings.precision), cache).tokens)
+        first, last = (step * settings.batch_size for step in (self.state.step, plan.steps))
+        with_tokens.fill(range(first, last), fabric.global_rank, fabric.world_size)
+        return with_tokens
+
+    def _report(self, fabric: Fabric, cache: TokenCache | None) -> Scores | None:
+        plan, segmenter = self.state.plan, Segmenter(self.run.folder, fabric.device, token_cache=cache)
         scores = score(segmenter, self.dataset, plan.val, "val") if plan.val else None
         settings = plan.settings.model_dump(mode="json", exclude_none=True)
         write_report(self.run.folder, segmenter, self.dataset, scores, self.state.history, settings)

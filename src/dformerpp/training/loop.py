@@ -19,39 +19,14 @@ from dformerpp.devices import tensor_float32
 from dformerpp.errors import InputError
 from dformerpp.processes import on_stop_signal
 from dformerpp.training.objectives import Objective
+from dformerpp.training.optimizers import create_optimizer, learning_rate
 from dformerpp.training.plan import loader_workers
 from dformerpp.training.run import Run, State
 from dformerpp.training.samples import MODEL_STREAM
-from dformerpp.training.settings import Settings
 from dformerpp.weights.format import Weights
 from dformerpp.weights.sources import BEST, LAST
 
 LOGGED_POINTS = 200
-
-
-def learning_rate(settings: Settings, step: int) -> float:
-    """For the update numbered `step` from zero. As in the authors' code, the decay counts from step zero."""
-    assert settings.lr is not None
-    assert settings.steps is not None
-    warmup = round(settings.warmup * settings.steps)
-    if step < warmup:
-        return settings.lr * (step + 1) / warmup
-    return settings.lr * math.pow(1 - step / settings.steps, settings.decay_power)
-
-
-def create_optimizer(module: nn.Module, settings: Settings) -> torch.optim.AdamW:
-    """Holds every parameter that is not frozen. Only the weights of linear layers and convolutions decay."""
-    decayed: list[nn.Parameter] = []
-    undecayed: list[nn.Parameter] = []
-    for name, parameter in module.named_parameters():
-        if parameter.requires_grad:
-            (decayed if name.endswith(".weight") and parameter.ndim > 1 else undecayed).append(parameter)
-    groups = [
-        {"params": decayed, "weight_decay": settings.weight_decay},
-        {"params": undecayed, "weight_decay": 0.0},
-    ]
-    # Fabric cannot clip the scaled gradients of fp16 under a fused optimiser.
-    return torch.optim.AdamW(groups, fused=settings.precision != "fp16" or None)
 
 
 class Loop:
@@ -66,8 +41,8 @@ class Loop:
         self.plan, self.settings = state.plan, state.plan.settings
         if fabric.world_size > 1 and fabric.device.type == "cuda":
             nn.SyncBatchNorm.convert_sync_batchnorm(objective)
-        objective.model.load_state_dict(state.model)
-        optimizer = create_optimizer(objective.to(fabric.device), self.settings)
+        objective.model.load_state_dict(objective.model.state_dict() | dict(state.model))
+        optimizer = create_optimizer(objective.to(fabric.device).model, self.settings)
         if state.optimizer:
             optimizer.load_state_dict(state.optimizer)
             fabric.strategy.precision.load_state_dict(state.scaler)
@@ -152,7 +127,7 @@ class Loop:
                 "Start a new run with a lower lr, or with the precision fp32."
             )
         for group in self.optimizer.param_groups:
-            group["lr"] = lr
+            group["lr"] = lr * group["lr_share"]
         self.optimizer.step()
         self.optimizer.zero_grad()
         return loss
@@ -166,7 +141,7 @@ class Loop:
         return summed.tolist()
 
     def _weights(self) -> Weights:
-        tensors = {key: value.cpu() for key, value in self.objective.model.state_dict().items()}
+        tensors = {key: value.cpu() for key, value in self.plan.config.own_tensors(self.objective.model).items()}
         return Weights(str(self.run.folder), self.plan.config, tensors, self.plan.provenance)
 
     def _validate(self) -> dict[str, float]:

@@ -1,7 +1,6 @@
 """What the loop minimises, and how it judges the result. The loop knows no more about a task than this."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 
 from lightning_fabric import Fabric
 from torch import Tensor, nn
@@ -10,8 +9,11 @@ from dformerpp.data.dataset import Dataset
 from dformerpp.data.labels import IGNORED
 from dformerpp.evaluation.scoring import score
 from dformerpp.inference.segmenter import Segmenter
+from dformerpp.inference.token_cache import TokenCache
 from dformerpp.models import SegmentationModel
-from dformerpp.ops import resized_cross_entropy
+from dformerpp.models.dino import DinoDFormerPP
+from dformerpp.training.losses import segmentation_loss
+from dformerpp.training.plan import Plan
 from dformerpp.weights.format import Weights
 
 
@@ -35,13 +37,21 @@ class Objective(nn.Module, ABC):
 class Segmentation(Objective):
     model: SegmentationModel
 
-    def __init__(self, model: SegmentationModel, dataset: Dataset, val: Sequence[str]) -> None:
+    def __init__(self, model: SegmentationModel, dataset: Dataset, plan: Plan, cache: TokenCache | None) -> None:
         super().__init__()
-        self.model, self.dataset, self.val = model, dataset, val
+        self.model, self.dataset, self.cache = model, dataset, cache
+        self.val, self.settings = plan.val, plan.settings
 
     def forward(self, *batch: Tensor) -> Tensor:
-        inputs, labels = batch
-        return resized_cross_entropy(self.model.coarse_logits(inputs[:, :3], inputs[:, 3:]), labels, IGNORED)
+        """Takes inputs, labels and, from a token cache, the encoder's tokens."""
+        inputs, labels, *tokens = batch
+        rgb, depth = inputs[:, :3], inputs[:, 3:]
+        if tokens:
+            assert isinstance(self.model, DinoDFormerPP)
+            logits = self.model.decode(tokens[0], rgb, depth)
+        else:
+            logits = self.model.coarse_logits(rgb, depth)
+        return segmentation_loss(logits, labels, coarse=self.settings.coarse_loss, dice=self.settings.dice)
 
     def terms(self, *batch: Tensor) -> int:
         return int((batch[1] != IGNORED).count_nonzero())
@@ -50,6 +60,6 @@ class Segmentation(Objective):
         if not self.val:
             return {}
         # Through a Segmenter, so that this is the score that `evaluate` gives the saved weights.
-        segmenter = Segmenter(weights, fabric.device)
+        segmenter = Segmenter(weights, fabric.device, token_cache=self.cache)
         scores = score(segmenter, self.dataset, self.val, "val", rank=fabric.global_rank, processes=fabric.world_size)
         return {"val_miou": scores.miou, "val_pixel_accuracy": scores.pixel_accuracy}

@@ -3,21 +3,30 @@
 So a run resumes without stored random state, and sees the same global batches with any number of processes.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import math
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dformerpp.console import progress
 from dformerpp.data.augmentation import View
 from dformerpp.data.dataset import Dataset
-from dformerpp.data.frames import fitted
+from dformerpp.data.frames import Frame, fitted
+from dformerpp.data.sensor import degraded
+from dformerpp.devices import one_thread_a_frame
+from dformerpp.files import read_ahead
 from dformerpp.models import Preprocessor
 from dformerpp.training.settings import Settings
 from dformerpp.weights.format import Config
 
-ORDER_STREAM, VIEW_STREAM, MODEL_STREAM = range(3)
+ORDER_STREAM, VIEW_STREAM, MODEL_STREAM, FIXED_VIEW_STREAM = range(4)
+BYTES_PER_PIXEL = 3 + 4 + 2  # colour, depth and label
+CPU = torch.device("cpu")
 
 
 def steps_per_epoch(frames: int, batch_size: int) -> int:
@@ -26,7 +35,7 @@ def steps_per_epoch(frames: int, batch_size: int) -> int:
 
 
 @dataclass
-class Samples(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
+class Samples(torch.utils.data.Dataset[tuple[Tensor, ...]]):
     """Augmented (4, H, W) inputs and (H, W) class numbers."""
 
     dataset: Dataset
@@ -34,37 +43,88 @@ class Samples(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
     config: Config
     settings: Settings
     cache_bytes: int = 0
-    """Room for encoded frames, which saves decoding them in every epoch."""
-    _cache: dict[int, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
+    """Room for decoded frames, which saves reading them in every epoch."""
+    _cache: dict[int, Frame] = field(default_factory=dict)
     _order: tuple[int, np.ndarray] | None = None
 
     def __post_init__(self) -> None:
         self._preprocessor = Preprocessor(self.config.preprocessing)
 
-    def __getitem__(self, position: int) -> tuple[Tensor, Tensor]:
-        inputs, labels = self._encoded(self.frame_at(position))
-        rng = np.random.default_rng([self.settings.seed, VIEW_STREAM, position])
-        view = View.draw(rng, labels.shape, self.config.reference_size, self.settings.scales, self.settings.flip)
-        return torch.from_numpy(view.of_image(inputs)).permute(2, 0, 1), torch.from_numpy(view.of_labels(labels))
+    def __getitems__(self, positions: Sequence[int]) -> list[tuple[Tensor, ...]]:
+        return side_by_side(self.__getitem__, positions)
+
+    def __getitem__(self, position: int) -> tuple[Tensor, ...]:
+        settings, (index, number) = self.settings, self.view_at(position)
+        frame, rng = self._frame(index), np.random.default_rng([settings.seed, VIEW_STREAM, position])
+        if number is None:
+            view = View.draw(rng, frame.size, self.config.reference_size, settings.scales, settings.flip)
+        else:
+            view = self._fixed_view(index, frame, number)
+        if rng.random() < settings.sensor_noise:
+            frame = replace(frame, depth=degraded(frame.depth, rng))
+        # Depth is encoded before it is cropped, because the encodings depend on the whole frame.
+        inputs = frame.encoded(self._preprocessor)[0].permute(1, 2, 0).contiguous().numpy()
+        assert frame.labels is not None
+        return torch.from_numpy(view.of_image(inputs)).permute(2, 0, 1), torch.from_numpy(view.of_labels(frame.labels))
+
+    def view_at(self, position: int) -> tuple[int, int | None]:
+        """The frame of a sample and, where each frame has only so many views, which of them."""
+        index, views = self.frame_at(position), self.settings.views
+        epoch = position // self.settings.batch_size // steps_per_epoch(len(self.names), self.settings.batch_size)
+        return index, (epoch + index) % views if views else None
+
+    def _fixed_view(self, index: int, frame: Frame, number: int) -> View:
+        """First the frame as it is, then flipped. A view is the same in every run with this seed."""
+        settings, plain_views = self.settings, 1 + self.settings.flip
+        rng = np.random.default_rng([settings.seed, FIXED_VIEW_STREAM, zlib.crc32(self.names[index].encode()), number])
+        scales = [1] if number < plain_views else settings.scales
+        view = View.draw(rng, frame.size, self.config.reference_size, scales, flip=False)
+        return replace(view, flip=settings.flip and number % 2 == 1)
 
     def frame_at(self, position: int) -> int:
         frames, batch_size = len(self.names), self.settings.batch_size
         length = steps_per_epoch(frames, batch_size) * batch_size
         epoch, offset = divmod(position, length)
-        if self._order is None or self._order[0] != epoch:
+        order = self._order
+        if order is None or order[0] != epoch:
             rng = np.random.default_rng([self.settings.seed, ORDER_STREAM, epoch])
-            self._order = epoch, rng.permutation(np.resize(rng.permutation(frames), length))
-        return int(self._order[1][offset])
+            order = self._order = epoch, rng.permutation(np.resize(rng.permutation(frames), length))
+        return int(order[1][offset])
 
-    def _encoded(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+    def _frame(self, index: int) -> Frame:
         if index in self._cache:
             return self._cache[index]
         frame = self.dataset.read(self.names[index])
         frame = frame.resized(fitted(frame.size, self.config.size))
-        assert frame.labels is not None
-        # Depth is encoded before it is cropped, because the encodings depend on the whole frame.
-        inputs = frame.encoded(self._preprocessor)[0].permute(1, 2, 0).contiguous().numpy()
-        if (needed := inputs.nbytes + frame.labels.nbytes) <= self.cache_bytes:
+        if (needed := BYTES_PER_PIXEL * math.prod(frame.size)) <= self.cache_bytes:
             self.cache_bytes -= needed
-            self._cache[index] = inputs, frame.labels
-        return inputs, frame.labels
+            self._cache[index] = frame
+        return frame
+
+
+@dataclass
+class WithTokens(torch.utils.data.Dataset[tuple[Tensor, ...]]):
+    """Samples with the frozen encoder's tokens as a third part."""
+
+    samples: Samples
+    tokens: Callable[[Tensor], Tensor]
+
+    def __getitems__(self, positions: Sequence[int]) -> list[tuple[Tensor, ...]]:
+        return side_by_side(self.__getitem__, positions)
+
+    def __getitem__(self, position: int) -> tuple[Tensor, ...]:
+        inputs, labels = self.samples[position]
+        return inputs, labels, self.tokens(inputs[None, :3])[0]
+
+    def fill(self, positions: Iterable[int], rank: int, processes: int) -> None:
+        """Encodes each view that `positions` will need, so that the steps then all take the same time."""
+        firsts = list({self.samples.view_at(position): position for position in positions}.values())[rank::processes]
+        with one_thread_a_frame(CPU) as threads, progress("Encoding views", len(firsts)) as advance:
+            for encoding in read_ahead(self.__getitem__, firsts, threads):
+                encoding.result()
+                advance()
+
+
+def side_by_side(make: Callable[[int], tuple[Tensor, ...]], positions: Sequence[int]) -> list[tuple[Tensor, ...]]:
+    with one_thread_a_frame(CPU) as threads, ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(make, positions))

@@ -15,7 +15,7 @@ from dformerpp.schema import Schema, SizeField, parse_size, read_yaml
 RECIPES = Path(__file__).with_name("recipes")
 NO_INIT, OWN_SIZE = "none", "own"
 # These change how a run uses the machine and not what it computes, so a resumed run may change them.
-FREE_ON_RESUME = frozenset({"workers", "save_minutes", "checkpoint_activations"})
+FREE_ON_RESUME = frozenset({"workers", "cache_gb", "save_minutes", "checkpoint_activations"})
 
 
 def _parse_scales(scales: Any) -> Any:
@@ -40,7 +40,9 @@ class Settings(Schema):
     epochs: int | None = Field(default=None, ge=1)
     batch_size: int = Field(default=8, ge=1, le=65536)
     accumulate: int = Field(default=1, ge=1)
+    optimizer: Literal["adamw", "muon"] = "adamw"
     lr: float | None = Field(default=None, gt=0)
+    encoder_lr: float = Field(default=1, ge=0)
     weight_decay: float = Field(default=0.01, ge=0)
     warmup: float = Field(default=0.05, ge=0, le=1)
     decay_power: float = Field(default=0.9, ge=0)
@@ -50,15 +52,20 @@ class Settings(Schema):
     crop: SizeField | None = None
     scales: Scales = Field(default=(0.75, 1.0, 1.25, 1.5), min_length=1)
     flip: bool = True
+    views: int | None = Field(default=None, ge=0)
+    sensor_noise: float = Field(default=0, ge=0, le=1)
+    coarse_loss: bool = False
+    dice: float = Field(default=0, ge=0)
     channel_order: ChannelOrder | None = None
     depth_encoding: DepthEncoding | None = None
     holdout: float = Field(default=0.1, ge=0, le=0.5)
     validations: int = Field(default=10, ge=1)
-    keep: Literal["best", "last"] = "best"
+    keep: Literal["best", "last"] | None = None
     seed: int = Field(default=0, ge=0)
     precision: Precision | None = None
     checkpoint_activations: bool = False
     workers: int | None = Field(default=None, ge=0, le=256)
+    cache_gb: float = Field(default=20, ge=0)
     save_minutes: float = Field(default=5, ge=0)
 
     @field_validator("*", mode="before")

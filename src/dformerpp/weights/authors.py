@@ -15,7 +15,7 @@ from dformerpp.data.dataset import read_description
 from dformerpp.data.images import existing_file
 from dformerpp.errors import InputError
 from dformerpp.files import StrPath, is_vacant
-from dformerpp.models.sizes import MODELS
+from dformerpp.models.sizes import PAPER_MODELS
 from dformerpp.schema import format_size
 from dformerpp.weights.authors_keys import our_key, our_shape
 from dformerpp.weights.format import Config, Weights
@@ -78,7 +78,7 @@ def read_checkpoint(path: Path, given: Mapping[str, Any] | None = None) -> Weigh
     model = _recognise(tensors, path)
     count = len(tensors.get("head.classifier.weight", ()))
     if not any("decode_head." in name for name in theirs):
-        unused = re.compile(PRETRAINING_ONLY.format(last=MODELS[model].encoder.blocks[-1] - 1))
+        unused = re.compile(PRETRAINING_ONLY.format(last=PAPER_MODELS[model].encoder.blocks[-1] - 1))
         tensors = {key: value for key, value in tensors.items() if not unused.match(key)}
     elif not count:
         raise InputError(f"{path} has a segmentation head but no classifier. Use the file as it was saved.")
@@ -135,7 +135,7 @@ def _recognise(tensors: Mapping[str, Tensor], path: Path) -> str:
     stages = [f"encoder.stages.{stage}." for stage in range(4)]
     widths = tuple(len(tensors.get(f"{stage}rgb_embedding.conv.weight", ())) for stage in stages)
     blocks = tuple(len({key.split(".")[4] for key in tensors if key.startswith(f"{stage}blocks.")}) for stage in stages)
-    for name, shape in MODELS.items():
+    for name, shape in PAPER_MODELS.items():
         if (shape.encoder.widths, shape.encoder.blocks) == (widths, blocks):
             return name
     raise InputError(f"{path} is not a DFormer++ checkpoint of a known size. Use one of Tiny, Small or Base.")

@@ -15,6 +15,7 @@ from dformerpp.errors import InputError, listing
 from dformerpp.files import replacing, write_text
 from dformerpp.models import Preprocessing, SegmentationModel, create_model
 from dformerpp.schema import Schema, SizeField
+from dformerpp.weights.encoders import PretrainedEncoder
 
 FORMAT_VERSION = 1
 CONFIG, TENSORS, FRAMES = "config.json", "model.safetensors", "frames.json"
@@ -31,10 +32,20 @@ class Config(Schema):
     preprocessing: Preprocessing
     labels: Classes | None
     """None for a pretrained encoder, which has no head."""
+    encoder: PretrainedEncoder | None = None
+    """Where the encoder's tensors come from, if they are not among these."""
 
     def create_model(self, drop_path: float = 0.0) -> SegmentationModel:
         classes = len(self.labels.names) if self.labels else 1
-        return create_model(self.model, classes, reference_size=self.reference_size, drop_path=drop_path)
+        model = create_model(self.model, classes, reference_size=self.reference_size, drop_path=drop_path)
+        if self.encoder:
+            model.encoder.load_state_dict(self.encoder.load())
+        return model
+
+    def own_tensors(self, model: nn.Module) -> dict[str, Tensor]:
+        """The part of a model's state that is stored."""
+        state = model.state_dict()
+        return {key: value for key, value in state.items() if not (self.encoder and key.startswith("encoder."))}
 
 
 class Provenance(Schema):
@@ -70,7 +81,9 @@ class Weights:
         """Loads strictly, but for the parts whose names start with one of `fresh`."""
         if self.config.labels is None:
             fresh = (*fresh, "head.")
-        wanted = {key: value.shape for key, value in model.state_dict().items() if not key.startswith(fresh)}
+        wanted = {
+            key: value.shape for key, value in self.config.own_tensors(model).items() if not key.startswith(fresh)
+        }
         tensors = {key: value for key, value in self.tensors.items() if not key.startswith(fresh)}
         faults = {
             "missing": sorted(wanted.keys() - tensors.keys()),

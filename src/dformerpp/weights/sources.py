@@ -2,40 +2,56 @@
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from dformerpp.errors import InputError
 from dformerpp.files import StrPath
+from dformerpp.models import SegmentationModel
 from dformerpp.weights.authors import read_checkpoint
 from dformerpp.weights.format import CONFIG, FRAMES, TENSORS, Weights, read_folder
 
 BEST, LAST = "best", "last"
 """The weights folders of a run. The first that exists stands for the run."""
 HUB_PREFIX = "hf:"
+BUNDLED_FOLDER = Path(__file__).with_name("bundled")
+BUNDLED = {"nyu-small": "dformerpp-dino-small", "nyu-base": "dformerpp-dino-base"}
+"""The weights that come with the package, and the model of each."""
+DEFAULT = "nyu-small"
 
 
 def load_weights(source: StrPath | Weights | None) -> Weights:
-    """Takes a run, a weights folder, one of the authors' checkpoint files or `hf:owner/repository`."""
+    """Takes a bundled name, a run, a weights folder, one of the authors' files or `hf:owner/repository`."""
     if isinstance(source, Weights):
         return source
-    if source is None:
-        raise InputError(
-            "No weights were given. Name a run folder, a weights folder or one of the authors' checkpoint files. "
-            "`dformerpp demo` trains a small model to try."
-        )
-    name = os.fspath(source)
+    name = DEFAULT if source is None else os.fspath(source)
+    if source is None or (name in BUNDLED and not Path(name).exists()):
+        return load_bundled(name)
     path = _download(name) if name.startswith(HUB_PREFIX) else Path(name)
     if path.is_file():
         if path.name not in (CONFIG, TENSORS):
             return read_checkpoint(path)
         path = path.parent
     if not path.exists():
-        hint = f" For a Hugging Face repository, write {HUB_PREFIX}{name}." * bool(re.fullmatch(r"[\w-]+/[\w-]+", name))
-        raise InputError(f"The weights {path} do not exist. Check the path.{hint}")
+        hint = f"The bundled weights are {' and '.join(BUNDLED)}."
+        if re.fullmatch(r"[\w-]+/[\w-]+", name):
+            hint = f"For a Hugging Face repository, write {HUB_PREFIX}{name}."
+        raise InputError(f"The weights {path} do not exist. Check the path. {hint}")
     for folder in path, path / BEST, path / LAST:
         if (folder / CONFIG).is_file():
             return read_folder(folder)
     raise InputError(f"{name} holds no {CONFIG}, nor do {BEST}/ and {LAST}/ in it. Name a run or a weights folder.")
+
+
+def load_bundled(name: str) -> Weights:
+    return replace(read_folder(BUNDLED_FOLDER / name), source=name)
+
+
+def load_model(weights: StrPath | None = None) -> SegmentationModel:
+    """Trained weights as a plain `nn.Module` in evaluation mode. It takes input that is already encoded."""
+    loaded = load_weights(weights)
+    loaded.require_classes()
+    return loaded.create_model().eval()
 
 
 def _download(name: str) -> Path:

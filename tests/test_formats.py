@@ -1,0 +1,58 @@
+"""What earlier releases stored must still open and mean the same. Never regenerate the files in format-1/.
+
+Tensors are too large to keep, so they are drawn from their stored names and shapes.
+"""
+
+import json
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+import dformerpp
+from dformerpp.training.optimizers import create_optimizer
+from dformerpp.training.run import Run
+from parity import seeded
+from support import relative_error
+
+STORED = Path(__file__).with_name("format-1")
+
+
+def drawn(shapes):
+    def one(key, shape):
+        noise = np.random.RandomState(zlib.crc32(key.encode())).standard_normal(shape)
+        is_scale = len(shape) == 1 and key.endswith(("weight", "running_var"))
+        return torch.tensor(
+            1 + 0.1 * noise if is_scale else noise / np.sqrt(np.prod(shape[1:]) if len(shape) > 1 else 100)
+        ).float()
+
+    return {key: one(key, shape) for key, shape in shapes.items()}
+
+
+def probabilities(stored, folder):
+    (folder / "config.json").write_text(json.dumps(stored["config"]))
+    safetensors.torch.save_file(drawn(stored["shapes"]), folder / "model.safetensors")
+    rgb, grey = seeded.frame(70, 90)
+    millimetres = np.where(rgb[..., 0] > 200, 0, 20 * grey.astype(np.uint16))
+    return dformerpp.Segmenter(folder, "cpu", "fp32").predict(rgb, millimetres).probabilities[:, ::16, ::16]
+
+
+@pytest.mark.parametrize("model", ["dformerpp-nano", "dformerpp-dino-small"])
+def test_weights_give_what_they_gave(model, tmp_path):
+    stored = json.loads((STORED / f"{model}.json").read_text())
+    assert relative_error(probabilities(stored, tmp_path), stored["probabilities"]) < 1e-4
+
+
+def test_a_run_opens_and_its_optimiser_state_finds_the_same_parameters(tmp_path):
+    stored = json.loads((STORED / "run.json").read_text())
+    torch.save(stored["state"], tmp_path / "state.pt")
+    state = Run(tmp_path).load()
+    assert (state.step, state.plan.steps, state.plan.val) == (2, 2, ("00004",))
+    model = state.plan.config.create_model()
+    optimizer = create_optimizer(model, state.plan.settings)
+    optimizer.load_state_dict(state.optimizer)
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    assert [names[parameter] for group in optimizer.param_groups for parameter in group["params"]] == stored["order"]
