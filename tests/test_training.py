@@ -13,6 +13,7 @@ from PIL import Image
 import dformerpp
 from dformerpp import InputError
 from dformerpp.data.dataset import Dataset
+from dformerpp.data.scenes import render_dataset
 from dformerpp.training.loop import Loop
 from dformerpp.training.objectives import Segmentation
 from dformerpp.training.optimizers import create_optimizer, learning_rate
@@ -200,6 +201,12 @@ def test_init_with_other_classes_gets_a_new_classifier(run, own_scenes, tmp_path
     assert "classifier is replaced" in said()
     assert yaml.safe_load((tuned / "settings.yaml").read_text())["size"] == "48x64"
     assert dformerpp.evaluate(own_scenes, tuned).trained_frames == 1  # the first run saw it
+
+
+def test_the_crop_follows_the_frames_shape_and_not_that_of_init(run, tmp_path):
+    render_dataset(tmp_path, {"train": 1}, size=(128, 72))
+    plan, _ = make_plan(Dataset(tmp_path), read_recipe(None), {"init": str(run)}, torch.device("cpu"))
+    assert (plan.config.size, plan.config.reference_size) == ((48, 64), (64, 36))
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ class TokenCache:
     def __init__(self, most_bytes: int) -> None:
         self.folder, self.most_bytes = cache_folder(), most_bytes
         self._opened_at = time.time() - 1  # file times are coarser than the clock
-        self._room, self._full = 0, False
+        self._room, self.full = 0, False
         self._lock = threading.Lock()
 
     def tokens(self, encoder: str, rgb: Tensor, encode: Callable[[Tensor], Tensor]) -> Tensor:
@@ -59,10 +59,10 @@ class TokenCache:
 
     def _make_room(self, needed: int) -> bool:
         with self._lock:
-            if self._room < needed and not self._full:
+            if self._room < needed and not self.full:
                 # A little at a time, because other processes fill the same folder.
                 self._room = self._evict(max(needed, self.most_bytes // COUNTS_PER_FILL))
-                self._full = self._room < needed
+                self.full = self._room < needed
             self._room -= needed
             return self._room >= 0
 

@@ -145,7 +145,7 @@ class _Training:
         if cache is None:
             return samples
         weights = Weights(str(self.run.folder), plan.config, self.state.model)
-        with_tokens = WithTokens(samples, TorchRuntime(weights, fabric.device, str(settings.precision), cache).tokens)
+        with_tokens = WithTokens(samples, TorchRuntime(weights, fabric.device, str(settings.precision), cache))
         first, last = (step * settings.batch_size for step in (self.state.step, plan.steps))
         with_tokens.fill(range(first, last), fabric.global_rank, fabric.world_size)
         return with_tokens

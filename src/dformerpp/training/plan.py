@@ -95,7 +95,7 @@ def make_plan(
         "channel_order": preprocessing.channel_order,
         "depth_encoding": preprocessing.depth_encoding,
         "precision": settings.precision or _choose_precision(model, device),
-        "keep": (val and settings.keep) or ("best" if len(val) >= FEWEST_FRAMES_TO_PICK_BY else "last"),
+        "keep": settings.keep or ("best" if len(val) >= FEWEST_FRAMES_TO_PICK_BY else "last"),
     }
     config = Config(model=model, reference_size=crop, size=size, preprocessing=preprocessing, labels=dataset.classes)
     # The encoder starts as the public one, unless `init` has tuned it. A tuned encoder is stored with the weights.
@@ -158,13 +158,14 @@ def _choose_frames(dataset: Dataset, settings: Settings) -> tuple[tuple[str, ...
 
 
 def _choose_sizes(settings: Settings, model: str, init: Weights | None, frame: Size) -> tuple[Size | None, Size]:
-    if settings.size is None and init and init.config.labels:
-        return init.config.size, settings.crop or init.config.reference_size
-    if settings.size == OWN_SIZE:
-        return None, settings.crop or min(scaled(frame, 1), fitted(frame, USUAL_SIZE))
-    assert not isinstance(settings.size, str)
-    size = settings.size or (NANO_SIZE if model == "dformerpp-nano" else USUAL_SIZE)
-    return size, settings.crop or fitted(frame, size)
+    inherited = init.config if init and init.config.labels else None
+    usual = NANO_SIZE if model == "dformerpp-nano" else USUAL_SIZE
+    size = settings.size or ((inherited.size or OWN_SIZE) if inherited else usual)
+    if not isinstance(size, str):
+        return size, settings.crop or fitted(frame, size)
+    return None, settings.crop or min(
+        scaled(frame, 1), fitted(frame, inherited.reference_size if inherited else USUAL_SIZE)
+    )
 
 
 def _choose_preprocessing(settings: Settings, model: str, init: Weights | None, raw: bool) -> Preprocessing:

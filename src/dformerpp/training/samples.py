@@ -13,13 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dformerpp.console import progress
+from dformerpp.console import log, progress
 from dformerpp.data.augmentation import View
 from dformerpp.data.dataset import Dataset
 from dformerpp.data.frames import Frame, fitted
 from dformerpp.data.sensor import degraded
 from dformerpp.devices import one_thread_a_frame
 from dformerpp.files import read_ahead
+from dformerpp.inference.runtime import TorchRuntime
 from dformerpp.models import Preprocessor
 from dformerpp.training.settings import Settings
 from dformerpp.weights.format import Config
@@ -107,14 +108,14 @@ class WithTokens(torch.utils.data.Dataset[tuple[Tensor, ...]]):
     """Samples with the frozen encoder's tokens as a third part."""
 
     samples: Samples
-    tokens: Callable[[Tensor], Tensor]
+    runtime: TorchRuntime
 
     def __getitems__(self, positions: Sequence[int]) -> list[tuple[Tensor, ...]]:
         return side_by_side(self.__getitem__, positions)
 
     def __getitem__(self, position: int) -> tuple[Tensor, ...]:
         inputs, labels = self.samples[position]
-        return inputs, labels, self.tokens(inputs[None, :3])[0]
+        return inputs, labels, self.runtime.tokens(inputs[None, :3])[0]
 
     def fill(self, positions: Iterable[int], rank: int, processes: int) -> None:
         """Encodes each view that `positions` will need, so that the steps then all take the same time."""
@@ -122,6 +123,9 @@ class WithTokens(torch.utils.data.Dataset[tuple[Tensor, ...]]):
         with one_thread_a_frame(CPU) as threads, progress("Encoding views", len(firsts)) as advance:
             for encoding in read_ahead(self.__getitem__, firsts, threads):
                 encoding.result()
+                if self.runtime.cache and self.runtime.cache.full:
+                    log.warning("The token cache is full, so the other views are encoded each time. Raise cache_gb.")
+                    return
                 advance()
 
 
