@@ -99,9 +99,17 @@ def test_a_list_that_names_no_frame_is_refused(tmp_path):
 
 @given(st.integers(1, 900), st.floats(0, 0.5))
 def test_held_out_frames_are_few_runs_of_the_right_total(count, share):
-    held = sorted(map(int, hold_out([str(number) for number in range(count)], share)))
+    held = sorted(map(int, hold_out({str(number): np.ones(2) for number in range(count)}, share)))
     assert len(set(held)) == len(held) == min(round(share * count), count - 1)
     assert (np.diff(held) > 1).sum() < 8
+
+
+def test_the_frames_that_hold_a_rare_class_stay_in_training():
+    common = {str(number): np.array([100, 0]) for number in range(50)}
+    assert "25" in hold_out(common, 0.1)
+    held = hold_out(common | {"25": np.array([90, 10])}, 0.1)
+    assert len(held) == 5
+    assert "25" not in held
 
 
 def test_folders_pair_by_name_however_they_are_spelt(scenes, own_scenes):

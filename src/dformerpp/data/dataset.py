@@ -3,9 +3,11 @@
 import hashlib
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 from pydantic import BeforeValidator
 
 from dformerpp.console import log, progress
@@ -38,6 +40,14 @@ class Description(Classes):
 
 def read_description(path: Path) -> Description:
     return Description.parse(read_yaml(path), path)
+
+
+@dataclass(frozen=True)
+class Survey:
+    digest: str
+    """Of all that was read."""
+    class_pixels: dict[str, np.ndarray]
+    """Each frame's count of pixels for every class."""
 
 
 class Dataset:
@@ -91,36 +101,37 @@ class Dataset:
         """Identifies a frame by its colour file, under any name and in any dataset."""
         return _digest(self.colour_files[name])
 
-    def verify(self, names: Sequence[str]) -> str:
-        """Reads every frame and reports all faults at once. Returns a digest of all that was read."""
+    def verify(self, names: Sequence[str]) -> Survey:
+        """Reads every frame and reports all faults at once."""
 
-        def inspect(name: str) -> tuple[str, bool, bool]:
+        def inspect(name: str) -> tuple[str, bool, np.ndarray]:
             frame = self.read(name)
             assert frame.labels is not None
             digest = _digest(self.colour_files[name], self.depth_files[name], self.label_files[name])
-            return digest, frame.depth.is_blank(), bool((frame.labels != IGNORED).any())
+            pixels = np.bincount(frame.labels.ravel() - IGNORED, minlength=len(self.classes.names) + 1)[1:]
+            return digest, frame.depth.is_blank(), pixels
 
+        names = sorted(names)
         self.require_files(names)
         whole = hashlib.sha256(f"{self.depth_unit} {self.classes.keys} {self.classes.names}".encode())
-        faults, blanks, labelled = [], [], False
+        faults, blanks, class_pixels = [], [], {}
         with progress("Checking frames", len(names)) as advance:
             for name, reading in zip(names, read_ahead(inspect, names, min(8, os.cpu_count() or 1)), strict=True):
                 try:
-                    digest, blank, has_labels = reading.result()
+                    digest, blank, class_pixels[name] = reading.result()
                 except InputError as fault:
                     faults.append(fault)
                 else:
                     whole.update(digest.encode())
                     blanks += [self.depth_files[name]] * blank
-                    labelled |= has_labels
                 advance()
         if faults:
             raise InputError(f"{len(faults)} of the frames cannot be used:\n  " + listing(faults, 10, "\n  "))
-        if not labelled:
+        if not any(pixels.any() for pixels in class_pixels.values()):
             raise InputError(f"Every label in {self.root} is ignored. Check `ignore` in dataset.yaml.")
         if blanks:
             log.warning(f"The depth is all holes or one value in {listing(blanks)}.")
-        return whole.hexdigest()
+        return Survey(whole.hexdigest(), class_pixels)
 
 
 def _digest(*paths: Path) -> str:

@@ -1,8 +1,10 @@
 """Split lists, and holding out validation frames where there is no list of them."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping
 from pathlib import Path
+
+import numpy as np
 
 from dformerpp.data.images import IMAGE_SUFFIXES
 from dformerpp.data.pairing import natural_order, normal_name
@@ -11,6 +13,7 @@ from dformerpp.errors import InputError, listing
 SPLITS = ("train", "val", "test")
 MOST_HELD_OUT_RUNS = 8
 SHORTEST_RUN = 5
+MOST_OF_A_CLASS = 0.5
 LONGEST_LINE = 4096
 _IMAGE_SUFFIX = re.compile(rf"(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})(?=[\s,;\"'])", re.IGNORECASE)
 
@@ -57,14 +60,24 @@ def _path_named(path: str, frames: Collection[str]) -> str | None:
     return None
 
 
-def hold_out(names: Sequence[str], share: float) -> list[str]:
-    """About `share` of the frames, in evenly spaced runs: neighbours often show the same scene."""
+def hold_out(class_pixels: Mapping[str, np.ndarray], share: float) -> list[str]:
+    """About `share` of the frames, in evenly spaced runs: neighbours often show the same scene.
+
+    `class_pixels` has each frame's count for every class. A run that would take most of some class away from
+    training moves, within its stretch of the frames, to where it takes least of any.
+    """
+    names = sorted(class_pixels, key=natural_order)
     count = min(round(share * len(names)), len(names) - 1)
-    ordered = sorted(names, key=natural_order)
+    if not count:
+        return []
+    before = np.cumsum([0 * class_pixels[names[0]], *(class_pixels[name] for name in names)], 0)
+    before = before / before[-1].clip(1)
     runs = min(max(count // SHORTEST_RUN, 1), MOST_HELD_OUT_RUNS)
     held = []
     for run in range(runs):
         length = (run + 1) * count // runs - run * count // runs
-        start = (2 * run + 1) * len(names) // (2 * runs) - length // 2
-        held += ordered[start : start + length]
+        starts = np.arange(run * len(names) // runs, (run + 1) * len(names) // runs - length + 1)
+        taken, middle = before[starts + length] - before[starts], len(starts) // 2
+        start = starts[middle if taken[middle].max() <= MOST_OF_A_CLASS else np.square(taken).sum(1).argmin()]
+        held += names[start : start + length]
     return held

@@ -107,7 +107,7 @@ def _resumed(run: Run, dataset: Dataset, recipe: Recipe, overrides: Mapping[str,
             f"Resume without them, or start a new run with --init {run.folder}."
         )
     names = [*plan.train, *plan.val]
-    if not dataset.colour_files.keys() >= {*names} or dataset.verify(names) != plan.data_digest:
+    if not dataset.colour_files.keys() >= {*names} or dataset.verify(names).digest != plan.data_digest:
         raise InputError(
             f"The frames or classes in {dataset.root} are not those that {run.folder} was started with. "
             f"Restore them, or start a new run with --init {run.folder}."

@@ -78,8 +78,7 @@ def make_plan(
     settings = Settings.parse(overlay(overlay(family, recipe.for_model(model)), overrides), "Settings")
     frozen = model in DINO_MODELS and not settings.encoder_lr
 
-    train, val = _choose_frames(dataset, settings)
-    dataset.require_files([*train, *val])
+    train, val, digest = _choose_frames(dataset, settings)
     size, crop = _choose_sizes(settings, model, init, dataset.read(train[0]).size)
     preprocessing = _choose_preprocessing(settings, model, init, raw=dataset.depth_unit == "raw")
     cached = frozen and device.type == "cpu"
@@ -107,7 +106,6 @@ def make_plan(
     if not frozen:
         config = config.model_copy(update={"encoder": None})
 
-    digest = dataset.verify([*train, *val])
     inherited = init.provenance.trained if init else ()
     provenance = Provenance(
         trained=tuple(sorted({*inherited, *map(dataset.fingerprint, train)})),
@@ -149,12 +147,15 @@ def _choose_model(asked: str | None, recipe: Recipe, init: Weights | None) -> st
     return asked or recipe.default_model or BUNDLED[DEFAULT]
 
 
-def _choose_frames(dataset: Dataset, settings: Settings) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def _choose_frames(dataset: Dataset, settings: Settings) -> tuple[tuple[str, ...], tuple[str, ...], str]:
+    """The frames to train and to validate on, all checked, and a digest of them."""
     if not (names := dataset.training_frames()):
         raise InputError(f"{dataset.root} has no frames to train on. List some in train.txt and in no other list.")
-    val = dataset.splits.get("val") or hold_out(names, settings.holdout)
+    listed = dataset.splits.get("val", [])
+    survey = dataset.verify([*names, *listed])
+    val = listed or hold_out(survey.class_pixels, settings.holdout)
     held_out = set(val)
-    return tuple(name for name in names if name not in held_out), tuple(val)
+    return tuple(name for name in names if name not in held_out), tuple(val), survey.digest
 
 
 def _choose_sizes(settings: Settings, model: str, init: Weights | None, frame: Size) -> tuple[Size | None, Size]:
