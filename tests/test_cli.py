@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -44,6 +45,17 @@ def test_predict_writes_labels_and_an_overlay(cli, run, scenes, tmp_path):
     assert Image.open(tmp_path / "00000.png").size == (64, 48)
 
 
+def test_check_exits_with_one_on_a_fault(cli, own_scenes, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    status, stdout, _ = cli("check", own_scenes)
+    assert status == 0
+    assert all(part in stdout for part in ("pillar", "% holes", "scenes-contact-sheet.jpg", "Faults: 0"))
+    (own_scenes / "dataset.yaml").unlink()
+    status, stdout, _ = cli("check", own_scenes, "--json")
+    assert (status, len(json.loads(stdout)["faults"])) == (1, 1)
+    assert "  8: class 8" in cli("check", own_scenes)[1]
+
+
 def test_evaluate_prints_a_table(cli, run, scenes):
     status, stdout, _ = cli("evaluate", scenes, "--weights", run, "--split", "train", "--limit", 2)
     assert status == 0
@@ -62,6 +74,9 @@ def test_evaluate_prints_a_table(cli, run, scenes):
         ("train {out} --out {out}", "is not a folder"),
         ("train {scenes} --out {out} --set steps", "KEY=VALUE"),
         ("train {scenes} --out {out} --recipe nyu", "paper-nyu"),
+        ("predict {scenes}/RGB {scenes}/Depth --weights {run} --out {out} --intrinsics 5,5,3,2", "--depth-unit"),
+        ("prepare labelmee {scenes} --out {out}", "Did you mean 'labelme'"),
+        ("prepare coco {scenes} --out {out}", "holds no COCO file"),
         ("demo --out {scenes}", "not empty"),
     ],
 )

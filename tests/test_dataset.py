@@ -1,5 +1,7 @@
+import cv2
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -10,6 +12,8 @@ from dformerpp.data.dataset import Dataset, read_description
 from dformerpp.data.labels import IGNORED, Classes
 from dformerpp.data.scenes import CABINET, CLASSES, PICTURE, render_scene
 from dformerpp.data.splits import hold_out, read_split
+from dformerpp.training.plan import make_plan
+from dformerpp.training.settings import read_recipe
 
 
 def describe(tmp_path, text):
@@ -79,6 +83,7 @@ def test_a_faulty_description_names_its_fault(text, message, tmp_path):
     "text",
     [
         "7\nroom/a b.1\n",
+        "image_path,label\n7,1\nroom/a b.1,2\n",
         "\ufeff7.jpg\r\n\r\n  room\\a b.1.JPG  \r\n7\r\n",
         "RGB/7.jpg\tLabel/8.png\nRGB/room/a b.1.jpg Label/8.png",
         "# the best frames\n/data/set/RGB/7.png,8\n./room/a b.1 3\n,\n",
@@ -131,7 +136,7 @@ def test_folders_pair_by_name_however_they_are_spelt(scenes, own_scenes):
     np.testing.assert_array_equal(ours.depth.values, expected.depth.values)
     np.testing.assert_array_equal(ours.labels, expected.labels)
     with pytest.raises(InputError, match=r"no depth file for .*00003-color"):
-        dataset.require_files(dataset.training_frames())
+        dataset.require_files(dataset.listed_for_training())
 
 
 @pytest.mark.parametrize(("path", "message"), [("masks/", "Rename all but one"), ("RGB/00001.jpg", "both frame")])
@@ -141,21 +146,23 @@ def test_ambiguity_is_refused(path, message, own_scenes):
         Dataset(own_scenes)
 
 
-def test_verify_reports_every_fault_at_once(own_scenes):
-    Image.new("L", (64, 48), 99).save(own_scenes / "Label/00001.png")
-    Image.new("L", (32, 24), 1).save(own_scenes / "Label/00002.png")
-    (own_scenes / "Depth/00003.png").write_text("not a picture")
-    dataset = Dataset(own_scenes)
-    with pytest.raises(InputError, match=r"(?s)3 of.*00001.png.*: 99\..*00002.png is 24x32.*00003.png is empty"):
-        dataset.verify(dataset.training_frames())
-
-
 def test_frames_of_other_splits_are_never_trained_on(own_scenes, said):
     (own_scenes / "test.txt").write_text("00002\n")
-    assert "00002" not in Dataset(own_scenes).training_frames()
+    plan, _ = make_plan(Dataset(own_scenes), read_recipe(None), {"model": "dformerpp-nano"}, torch.device("cpu"))
+    assert (len(plan.train), "00002" in plan.train) == (23, False)
     assert "Not training on 00002" in said()
     (own_scenes / "train.txt").unlink()
-    assert len(Dataset(own_scenes).training_frames()) == 32 - 3 - 1
+    assert len(Dataset(own_scenes).listed_for_training()) == 32 - 3 - 1
+
+
+def test_three_equal_channels_of_sixteen_bits_are_not_cut_to_eight(tmp_path):
+    cv2.imwrite(tmp_path / "labels.png", np.dstack([np.array([[0, 1, 300]], np.uint16)] * 3))
+    assert Classes(classes={0: "a", 1: "b", 300: "c"}).read(tmp_path / "labels.png").tolist() == [[0, 1, 2]]
+
+
+def test_a_pasted_description_reads_as_a_clean_one(tmp_path):
+    description = describe(tmp_path, "```yaml\ndepth_unit:\nclasses:\n\t1: wall\n\t2:\tfloor\n```\n")
+    assert (description.depth_unit, description.names_by_value()) == (None, {1: "wall", 2: "floor"})
 
 
 @given(st.integers(0, 1000))

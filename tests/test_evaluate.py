@@ -1,3 +1,4 @@
+import csv
 import json
 import shutil
 
@@ -94,6 +95,7 @@ def test_other_classes_are_refused(run, own_scenes):
 
 def test_the_report_stands_alone_and_keeps_names_as_text(own_scenes, tmp_path):
     description = own_scenes / "dataset.yaml"
+    description.write_text(description.read_text().replace("wall", "=1+1"))
     description.write_text(
         description.read_text().replace("ball", "<script>a</script>").replace("box", r"$\bad$ 箱"), "utf-8"
     )
@@ -105,5 +107,7 @@ def test_the_report_stands_alone_and_keeps_names_as_text(own_scenes, tmp_path):
     assert f"{scores.miou:.2f}" in page
     assert page.count("src=") == page.count('src="data:') == 1 + 4 * 5
     assert json.loads((tmp_path / "out/scores.json").read_text())["confusion"] == scores.confusion.tolist()
+    rows = list(csv.DictReader((tmp_path / "out/class-scores.csv").read_text("utf-8-sig").splitlines()))
+    assert [rows[0]["name"], rows[5]["name"], float(rows[0]["iou"])] == ["'=1+1", r"$\bad$ 箱", scores.iou[0]]
     with pytest.raises(InputError, match="not from an earlier evaluation"):
         dformerpp.evaluate(own_scenes, run, out=run)

@@ -2,11 +2,13 @@
 
 import struct
 import zlib
+from functools import partial
 
 import cv2
 import numpy as np
 import OpenEXR
 import pytest
+import tifffile
 from PIL import Image, ImageOps
 
 from dformerpp import InputError
@@ -32,6 +34,16 @@ DEPTH_FILES = {
     "int32.tiff": lambda path, mm: Image.fromarray(mm.astype(np.int32)).save(path),
     "float32.tiff": lambda path, mm: cv2.imwrite(path, metres(mm)),
     "float64.tiff": lambda path, mm: cv2.imwrite(path, metres(mm, np.float64)),
+    "int16.tif": lambda path, mm: tifffile.imwrite(path, mm.astype(np.int16)),
+    "uint32.tif": lambda path, mm: tifffile.imwrite(path, mm.astype(np.uint32), compression="zlib"),
+    "int64.tif": lambda path, mm: tifffile.imwrite(path, mm.astype(np.int64)),
+    "big-endian-float.tif": lambda path, mm: tifffile.imwrite(path, metres(mm, np.float64), byteorder=">"),
+    "bigtiff.tif": lambda path, mm: tifffile.imwrite(path, metres(mm, np.float64), bigtiff=True, tile=(32, 32)),
+    "three-floats.tif": lambda path, mm: tifffile.imwrite(path, np.dstack([metres(mm)] * 3), photometric="rgb"),
+    "planes.tif": lambda path, mm: tifffile.imwrite(path, np.stack([mm] * 3), photometric="rgb", planarconfig=2),
+    "white-is-zero.tif": lambda path, mm: tifffile.imwrite(path, mm, photometric="miniswhite"),
+    "twelve-bit.pgm": lambda path, mm: path.write_bytes(b"P5 128 96 8191\n" + mm.astype(">u2").tobytes()),
+    "text.pgm": lambda path, mm: path.write_text("P2 128 96 8191\n" + " ".join(map(str, mm.ravel())) + "\n"),
     "big-endian.npy": lambda path, mm: np.save(path, mm.astype(">u2")[..., None]),
     "fortran.npy": lambda path, mm: np.save(path, np.asfortranarray(metres(mm, np.float64))),
     "z.exr": lambda path, mm: write_exr(path, {"Z": metres(mm)}),
@@ -52,6 +64,24 @@ def test_every_depth_file_gives_the_same_metres(name, scene, tmp_path):
 def test_units(unit, expected):
     frame = read_frame(np.zeros((2, 2, 3), np.uint8), np.full((2, 2), 5000, np.uint16), depth_unit=unit)
     assert frame.depth.values[0, 0] == pytest.approx(expected)
+
+
+def test_half_floats_keep_their_values(scene, tmp_path):
+    tifffile.imwrite(tmp_path / "depth.tif", halves := metres(scene.depth.clip(1), np.float16))
+    np.testing.assert_array_equal(read_frame(scene.rgb, tmp_path / "depth.tif").depth.values, halves)
+
+
+def test_sun_rgbd_depth_is_rotated_by_three_bits():
+    frame = read_frame(np.zeros((1, 3, 3), np.uint8), np.array([[8000, 1, 0]], np.uint16), depth_unit="sunrgbd")
+    np.testing.assert_allclose(frame.depth.values, [[1, 8.192, np.nan]], rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["huge.tif", "huge.npy"])
+def test_huge_files_of_floats_are_refused_before_decoding(name, scene, tmp_path):
+    create = tifffile.memmap if name == "huge.tif" else partial(np.lib.format.open_memmap, mode="w+")
+    create(tmp_path / name, shape=(9000, 9000), dtype=np.float64)  # sparse on disk
+    with pytest.raises(InputError, match="64,000,000"):
+        read_frame(scene.rgb, tmp_path / name)
 
 
 @pytest.mark.parametrize("unit", ["feet", 0, -1, "nan"])

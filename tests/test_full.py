@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import dformerpp
 from dformerpp.data.dataset import Dataset
 from dformerpp.data.frames import read_frame
 from dformerpp.weights.authors import NYU_CLASSES
@@ -31,9 +32,10 @@ def test_the_demo_of_a_built_wheel_reaches_70_miou(tmp_path):
 
 def test_nyu_opens_as_it_is(real_data):
     dataset = Dataset(real_data / "nyuv2")
-    assert (len(dataset.training_frames()), len(dataset.splits["test"])) == (795, 654)
+    assert (len(dataset.listed_for_training()), len(dataset.splits["test"])) == (795, 654)
     assert dataset.classes.names == NYU_CLASSES
-    dataset.verify(dataset.training_frames())
+    report = dformerpp.check(dataset.root, None)
+    assert (report.faults, report.warnings) == ([], [])
 
 
 @pytest.mark.parametrize(
@@ -43,6 +45,7 @@ def test_nyu_opens_as_it_is(real_data):
         ("iphone", "image.jpg", "arkit_depth.png", None),
         ("kinect2", "sample_rgb.png", "sample_depth.png", 0.0001),
         ("kinect-pgm", "color.png", "depth.pgm", None),
+        ("sunrgbd-raw", "image/0000144.jpg", "depth/0000144.png", "sunrgbd"),
         ("nyu-float", "1000.jpg", "1000.npy", None),
         ("realsense-exr", "000000080-opaque-rgb-img.jpg", "000000080-opaque-depth-img.exr", None),
     ],

@@ -1,8 +1,9 @@
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
-from dformerpp.training.losses import segmentation_loss
+from dformerpp.training.losses import balancing_weights, segmentation_loss
 
 
 def batch():
@@ -33,3 +34,17 @@ def test_dice_averages_over_the_classes_of_each_image(coarse):
     ours = segmentation_loss(logits, labels, coarse=coarse, dice=0.5)
     torch.testing.assert_close(ours, expected)
     torch.testing.assert_close(*(torch.autograd.grad(loss, logits) for loss in (ours, expected)))
+
+
+@pytest.mark.parametrize("coarse", [False, True])
+def test_class_weights_and_smoothing_are_pytorchs(coarse):
+    (logits, labels), weights = batch(), torch.rand(6)
+    expected = F.cross_entropy(logits, labels, weights, ignore_index=-1, reduction="sum", label_smoothing=0.2)
+    ours = segmentation_loss(logits, labels, coarse=coarse, dice=0, smoothing=0.2, class_weights=weights)
+    torch.testing.assert_close(ours, expected)
+
+
+def test_balancing_favours_rare_classes_and_keeps_the_average_weight():
+    pixels = np.array([900, 100, 0])
+    weights = balancing_weights(pixels, 0.5)
+    assert (weights[1] / weights[0], weights[2], pixels @ weights) == pytest.approx((3, 0, 1000))

@@ -1,3 +1,4 @@
+import copy
 import math
 from unittest.mock import patch
 
@@ -147,10 +148,10 @@ def test_stochastic_depth_drops_whole_images_and_keeps_the_mean():
     assert added.mean().item() == pytest.approx(1, abs=0.04)
 
 
-def test_inference_copy_agrees_repeats_and_leaves_the_model_alone():
+def test_a_frozen_model_agrees_and_repeats():
     model = nano()
     before = {key: value.clone() for key, value in model.state_dict().items()}
-    frozen = model.inference_copy()
+    frozen = copy.deepcopy(model).freeze()
     assert model.training
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     with torch.inference_mode():

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from dformerpp.evaluation.protocols import PROTOCOLS
 from dformerpp.inference.passes import run_passes
+from dformerpp.ops import bands
 
 KERNEL = torch.randn(3, 4, 8, 8, generator=torch.Generator().manual_seed(0)) / 4
 
@@ -36,13 +37,18 @@ def windowed(inputs, window):
     return total / count
 
 
+def scores(model, inputs, protocol, window):
+    return run_passes(model, inputs, PROTOCOLS[protocol].passes, window, inputs.shape[2:]).dense()
+
+
 def frame(size):
     return torch.randn(1, 4, *size, generator=torch.Generator().manual_seed(1))
 
 
 @pytest.mark.parametrize("size", [(48, 64), (40, 150), (112, 106), (131, 200)])
-def test_sliding_windows(size):
-    ours = run_passes(model, frame(size), PROTOCOLS["sliding"].passes, (48, 64))
+def test_sliding_windows(size, monkeypatch):
+    monkeypatch.setattr(bands, "CPU_BAND", 7 * 3 * size[1])  # bands that cut through the windows
+    ours = scores(model, frame(size), "sliding", (48, 64))
     torch.testing.assert_close(ours, windowed(frame(size), (48, 64))[0])
 
 
@@ -54,12 +60,10 @@ def test_the_authors_scales_with_windows():
             if size[0] < window[0]:
                 scaled = resized(scaled, window)
             total = total + resized(flip(windowed(scaled, window)), (100, 140)).softmax(1)
-    torch.testing.assert_close(run_passes(model, inputs, PROTOCOLS["paper-sliding"].passes, window), total[0] / 10)
+    torch.testing.assert_close(scores(model, inputs, "paper-sliding", window), total[0] / 10)
 
 
 def test_nyu_gets_the_authors_five_sizes():
     sizes = []
-    run_passes(
-        lambda x: sizes.append(tuple(x.shape)) or model(x), frame((480, 640)), PROTOCOLS["paper"].passes, (480, 640)
-    )
+    scores(lambda x: sizes.append(tuple(x.shape)) or model(x), frame((480, 640)), "paper", (480, 640))
     assert sizes == [(2, 4, *size) for size in [(256, 320), (384, 480), (480, 640), (608, 800), (736, 960)]]

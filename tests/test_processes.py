@@ -96,22 +96,48 @@ def test_two_nodes_in_the_environment_that_srun_sets(scenes, two_process_run, tm
     assert_same_weights(tmp_path / "last", two_process_run / "last")
 
 
-@pytest.mark.parametrize("kills", [1, pytest.param(8, marks=pytest.mark.slow)])
+# Starts the command, and kills it without warning at the given call of `fsync` or a given time after its first step.
+KILLER = """
+import os, signal, sys, threading
+from dformerpp.cli import main
+from dformerpp.training.loop import Loop
+
+moment, calls, fsync, update = float(sys.argv.pop(1)), [], os.fsync, Loop._update
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+def torn_fsync(file):
+    calls.append(file)
+    if len(calls) == moment:
+        os.ftruncate(file, os.fstat(file).st_size // 2)
+        die()
+    fsync(file)
+
+def timed_update(*arguments):
+    if moment < 1:
+        threading.Timer(moment, die).start()
+    return update(*arguments)
+
+os.fsync, Loop._update = torn_fsync, timed_update
+main()
+"""
+
+
+@pytest.mark.parametrize("kills", [2, pytest.param(20, marks=pytest.mark.slow)])
 def test_a_killed_run_ends_as_an_unbroken_one(kills, scenes, tmp_path):
     unbroken, run = tmp_path / "unbroken", tmp_path / "run"
-    finish(training(scenes, unbroken))
-    rng = random.Random(0)
-    for step in sorted(rng.choices(range(1, 10), k=kills)):
-        process = start(training(scenes, run))
-        wait_for_steps(process, run, max(step, Run(run).load().step + 1 if Run(run).state_file.exists() else 0))
-        time.sleep(rng.uniform(0, 0.08))
-        process.kill()
-        process.communicate()
-        assert process.returncode == -signal.SIGKILL
-        if Run(run).load().step > SETTINGS["steps"] - 4:
-            break
-    assert 0 < Run(run).load().step < SETTINGS["steps"]
-    finish(training(scenes, run))
+    longer = "--set", f"steps={6 * kills}", "--set", f"validations={2 * kills}"
+    finish(training(scenes, unbroken, *longer))
+    rng, reached = random.Random(0), []
+    for kill in range(kills):
+        moment = rng.uniform(0, 0.4) if kill % 2 else rng.randint(1, 30)
+        done = subprocess.run([sys.executable, "-c", KILLER, str(moment), *training(scenes, run, *longer)], timeout=300)
+        assert done.returncode == -signal.SIGKILL
+        reached.append(Run(run).load().step if Run(run).state_file.exists() else 0)
+    assert reached == sorted(reached)
+    assert 0 < reached[-1] < 6 * kills
+    finish(training(scenes, run, *longer))
     for kept in "best", "last":
         assert_same_weights(run / kept, unbroken / kept)
     assert (run / "metrics.csv").read_text() == (unbroken / "metrics.csv").read_text()

@@ -3,14 +3,16 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Names are imported on first use, so that `dformerpp --help` does not wait for PyTorch.
 _HOMES = {
     "InputError": "errors",
     "Interrupted": "errors",
+    "PointCloud": "inference.point_cloud",
     "Result": "inference.result",
     "Segmenter": "inference.segmenter",
+    "check": "checking.api",
     "create_model": "models",
     "demo": "walkthrough",
     "evaluate": "evaluation.api",
@@ -18,19 +20,23 @@ _HOMES = {
     "list_models": "models",
     "load_model": "weights.sources",
     "predict": "inference.folders",
+    "prepare": "preparation.api",
     "train": "training.api",
 }
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
+    from dformerpp.checking.api import check as check
     from dformerpp.errors import InputError as InputError
     from dformerpp.errors import Interrupted as Interrupted
     from dformerpp.evaluation.api import evaluate as evaluate
     from dformerpp.inference.folders import predict as predict
+    from dformerpp.inference.point_cloud import PointCloud as PointCloud
     from dformerpp.inference.result import Result as Result
     from dformerpp.inference.segmenter import Segmenter as Segmenter
     from dformerpp.models import create_model as create_model
     from dformerpp.models import list_models as list_models
+    from dformerpp.preparation.api import prepare as prepare
     from dformerpp.training.api import train as train
     from dformerpp.walkthrough import demo as demo
     from dformerpp.weights.authors import import_checkpoint as import_checkpoint

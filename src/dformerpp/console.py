@@ -31,8 +31,11 @@ def duration(seconds: float) -> str:
 
 
 @contextmanager
-def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
-    """Yields `advance(detail="")`. Long work gets an early estimate, then a bar, or in a log a line now and then."""
+def progress(title: str, total: int, done: int = 0, followed_by: float = 0) -> Iterator[Callable[..., None]]:
+    """Yields `advance(detail="")`. Long work gets an early estimate, then a bar, or in a log a line now and then.
+
+    `followed_by` is the seconds of work that will come after this.
+    """
     first, started = done, time.monotonic()
     spoke: float | None = None
     shows_bar = _console.is_terminal and log.isEnabledFor(logging.INFO)
@@ -48,8 +51,9 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., No
         left = (now - started) / (done - first) * (total - done)
         if spoke is None and now - started > SECONDS_TO_ESTIMATE:
             spoke = now
-            if left > SECONDS_BETWEEN_LINES:
-                log.info(f"{title} will take about {duration(left)}.")
+            whole = f", and the whole job about {duration(left + followed_by)}" if followed_by else ""
+            if left + followed_by > SECONDS_BETWEEN_LINES:
+                log.info(f"{title} will take about {duration(left)}{whole}.")
         elif spoke and now - spoke > SECONDS_BETWEEN_LINES and not shows_bar:
             spoke = now
             log.info(", ".join(filter(None, [f"{title}: {done}/{total}", f"{duration(left)} left", detail])))

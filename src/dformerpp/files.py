@@ -12,6 +12,7 @@ from typing import BinaryIO, TypeVar
 from dformerpp.errors import InputError
 
 StrPath = str | os.PathLike[str]
+READING_THREADS = min(8, os.cpu_count() or 1)
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
 

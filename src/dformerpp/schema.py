@@ -36,9 +36,11 @@ class Schema(BaseModel):
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], source: object) -> Self:
-        """Validates `values`, which came from `source`."""
+        """Validates `values`, which came from `source`. A name without a value sets nothing."""
+        optional = {name for name, field in cls.model_fields.items() if not field.is_required()}
+        blank = {name for name, value in values.items() if isinstance(value, str) and not value} & optional
         try:
-            return cls.model_validate(values)
+            return cls.model_validate({name: value for name, value in values.items() if name not in blank})
         except ValidationError as error:
             faults = [cls._describe(fault) for fault in error.errors()]
             raise InputError(f"{source}: " + listing(faults, 10, "\n  ")) from None
@@ -74,7 +76,8 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is over {LARGEST_YAML_BYTES >> 20} MB, so it cannot be a settings file.")
     try:
         text = yaml.reader.Reader(path.read_bytes()).buffer.rstrip("\0")
-        values = yaml.load(text.replace("\xa0", " "), _TextLoader)  # text pasted from a web page has such spaces
+        # Typed or pasted text has tabs, non-breaking spaces and the fences of a Markdown block.
+        values = yaml.load(re.sub(r"(?m)^```.*", "", text.replace("\xa0", " ").expandtabs(4)), _TextLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{path}{line}: {error.problem}. Correct the YAML there.") from None

@@ -1,6 +1,7 @@
 """Each command calls the public function of the same name, which is imported only then."""
 
 import json
+import shlex
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -9,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 import dformerpp
-from dformerpp.cli.printing import print_scores
+from dformerpp.cli.printing import print_dataset_report, print_scores
 
 STOPPED = 130
 
@@ -26,6 +27,10 @@ Weights = Annotated[
     str | None,
     Option(help="nyu-small (the default), nyu-base, a run, a weights folder, an authors' checkpoint or hf:OWNER/REPO."),
 ]
+DepthUnit = Annotated[
+    str | None, Option(help="mm, m, the metres per step, sunrgbd, relative, inverse or raw. By default from the type.")
+]
+Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.")]
 Devices = Annotated[int, Option(help="The number of processes. Under torchrun or srun, theirs is used.")]
 Precision = Annotated[str, Option(help="auto, fp32, bf16 or, on a GPU, fp16.")]
@@ -63,10 +68,13 @@ def predict(
     out: Annotated[Path, Option(help="The folder for <stem>.png (labels) and <stem>_overlay.jpg.")],
     depth: Annotated[Path | None, Argument(help="Its depth, or a folder of depth with the same names.")] = None,
     weights: Weights = None,
-    depth_unit: Annotated[
+    depth_unit: DepthUnit = None,
+    intrinsics: Annotated[
         str | None,
-        Option(help="mm, m, the metres per step, relative, inverse or raw. By default from the type."),
+        Option(metavar="FX,FY,CX,CY", help="Also write <stem>.ply, the labelled points. It needs --depth-unit."),
     ] = None,
+    confidence: Annotated[bool, Option("--confidence", help="Also write <stem>_confidence.png.")] = False,
+    tile: Annotated[bool, Option("--tile", help="Work at full resolution, window by window.")] = False,
     device: Device = "auto",
     precision: Precision = "auto",
     overwrite: Annotated[bool, Option("--overwrite", help="Also replace files that dformerpp did not write.")] = False,
@@ -78,11 +86,45 @@ def predict(
         out=out,
         weights=weights,
         depth_unit=depth_unit,
+        intrinsics=intrinsics,
+        confidence=confidence,
+        tile=tile,
         device=device,
         precision=precision,
         overwrite=overwrite,
     )
     print(f"Labelled {len(written)} frame{'s' * (len(written) > 1)}: {written[0] if len(written) == 1 else out}")
+
+
+@app.command()
+def prepare(
+    name: Annotated[str, Argument(help="labelme or coco.")],
+    source: Annotated[Path, Argument(help="The folder with the annotations and their images.")],
+    out: Annotated[Path, Option(help="A new dataset folder.")],
+    depth: Annotated[Path | None, Option(help="The depth folder. By default depth/, in or beside SOURCE.")] = None,
+    depth_unit: DepthUnit = None,
+    ignore_unlabelled: Annotated[
+        bool, Option("--ignore-unlabelled", help="Pixels outside every region are ignored, and not background.")
+    ] = False,
+) -> None:
+    """Convert annotations into a dataset folder."""
+    dformerpp.prepare(name, source, out, depth=depth, depth_unit=depth_unit, ignore_unlabelled=ignore_unlabelled)
+    print(f"Dataset: {out}  Next: dformerpp check {shlex.quote(str(out))}")
+
+
+@app.command()
+def check(
+    dataset: Dataset,
+    out: Annotated[Path, Option(help="The folder for the contact sheet.")] = Path(),
+    as_json: Json = False,
+) -> None:
+    """Find every fault in a dataset folder. The exit status is 1 if there is one."""
+    report = dformerpp.check(dataset, out)
+    if as_json:
+        print(json.dumps(report.as_dict(), indent=2))
+    else:
+        print_dataset_report(report, dataset)
+    raise typer.Exit(1 if report.faults else 0)
 
 
 @app.command()
@@ -140,10 +182,10 @@ def evaluate(
     dataset: Dataset,
     weights: Weights = None,
     split: Annotated[str | None, Option(help="train, val, test or all. By default test if listed, else val.")] = None,
-    protocol: Annotated[str, Option(help="single, multiscale, sliding, paper or paper-sliding.")] = "single",
+    protocol: Annotated[str, Option(help="single, multiscale, sliding, tiled, paper or paper-sliding.")] = "single",
     limit: Annotated[int | None, Option(help="Score only the first so many frames.")] = None,
-    out: Annotated[Path | None, Option(help="A folder for report.html and scores.json.")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print the scores as JSON, and nothing else.")] = False,
+    out: Annotated[Path | None, Option(help="A folder for report.html, scores.json and a CSV.")] = None,
+    as_json: Json = False,
     device: Device = "auto",
     devices: Devices = 1,
     precision: Precision = "auto",

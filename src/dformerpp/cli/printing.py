@@ -1,22 +1,67 @@
 """Results as text."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dformerpp.errors import listing
 
 if TYPE_CHECKING:
+    from dformerpp.checking.api import DatasetReport
     from dformerpp.evaluation.metrics import Scores
 
 
-def print_scores(scores: "Scores") -> None:
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], text: Sequence[str] = ()) -> None:
+    """The columns in `text` are set left, and the others right."""
     from rich.console import Console
     from rich.table import Column, Table
 
-    table = Table(Column("value", justify="right"), "class", Column("IoU", justify="right"), box=None)
-    for row in scores.as_dict()["per_class"]:
-        table.add_row(str(row["value"]), row["name"], "n/a" if row["iou"] is None else f"{row['iou']:.1f}")
+    table = Table(*(Column(heading, justify="left" if heading in text else "right") for heading in headings), box=None)
+    for row in rows:
+        table.add_row(*map(str, row))
     Console(markup=False, emoji=False, highlight=False).print(table)
+
+
+def print_scores(scores: "Scores") -> None:
+    rows = (
+        (row["value"], row["name"], "n/a" if row["iou"] is None else f"{row['iou']:.1f}")
+        for row in scores.as_dict()["per_class"]
+    )
+    print_table(["value", "class", "IoU"], rows, text=["class"])
     print(
         f"mIoU {scores.miou:.2f}, pixel accuracy {scores.pixel_accuracy:.2f}, mean accuracy {scores.mean_accuracy:.2f} "
         f"({len(scores.frame_accuracy)} frames, split {scores.split}, protocol {scores.protocol})"
     )
     for caveat in scores.caveats():
         print(caveat)
+
+
+def print_dataset_report(report: "DatasetReport", dataset: Path) -> None:
+    facts = report.statistics
+    if classes := facts["classes"]:
+        total = max(sum(row["pixels"] for row in classes), 1)
+        rows = ((row["value"], row["name"], f"{100 * row['pixels'] / total:.2f}%", row["frames"]) for row in classes)
+        print_table(["value", "class", "pixels", "frames"], rows, text=["class"])
+    if facts["sizes"]:
+        splits = listing(f"{count} {split}" for split, count in facts["splits"].items()) or "no lists"
+        print(f"Frames: {facts['frames']} ({splits}), of size {listing(facts['sizes'], 3)}")
+        print(_describe_depth(facts["depth"]))
+    if report.contact_sheet:
+        print(f"Contact sheet: {report.contact_sheet}")
+    for kind, findings in ("Warning", report.warnings), ("Fault", report.faults):
+        for finding in findings:
+            print(f"{kind}: {finding}")
+    print(f"Faults: {len(report.faults)}, warnings: {len(report.warnings)}")
+    if report.suggested_yaml:
+        print(f"\n# Save this as {dataset / 'dataset.yaml'}\n{report.suggested_yaml}", end="")
+
+
+def _describe_depth(depth: dict[str, Any]) -> str:
+    parts = [f"{listing(depth['kinds'])} ({listing(depth['stored_types'])})"]
+    if depth["typical"] is not None:
+        unit = " m" * (list(depth["kinds"]) == ["metric"])
+        parts.append(f"{depth['nearest']:.3g} to {depth['farthest']:.3g}{unit}, typically {depth['typical']:.3g}{unit}")
+    parts.append(f"{depth['holes']:.1f}% holes, at most {depth['most_holes']:.1f}% in a frame")
+    if offset := depth["offset"]:
+        parts.append("registered to the colour" if offset["is_registered"] else "not registered to the colour")
+    return f"Depth: {'; '.join(parts)}"

@@ -1,32 +1,31 @@
 """The dataset folder: RGB/, Depth/, Label/, optional split lists and dataset.yaml."""
 
 import hashlib
-import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from itertools import combinations
 from pathlib import Path
 from typing import Annotated
 
-import numpy as np
 from pydantic import BeforeValidator
 
-from dformerpp.console import log, progress
-from dformerpp.data.depth import DEPTH_SUFFIXES, DepthUnit, parse_unit
+from dformerpp.data.depth import DepthUnit, parse_unit
+from dformerpp.data.findings import Findings
 from dformerpp.data.frames import Frame, read_frame
-from dformerpp.data.images import IMAGE_SUFFIXES
-from dformerpp.data.labels import IGNORED, Classes
+from dformerpp.data.images import IMAGE_SUFFIXES, NUMBER_SUFFIXES
+from dformerpp.data.labels import Classes
 from dformerpp.data.pairing import find_files, pair
 from dformerpp.data.splits import SPLITS, read_split
 from dformerpp.errors import InputError, listing
-from dformerpp.files import StrPath, read_ahead
+from dformerpp.files import READING_THREADS, StrPath, read_ahead
 from dformerpp.schema import read_yaml
 
+DESCRIPTION = "dataset.yaml"
 FOLDER_NAMES = {
     "RGB": ("rgb", "images", "image", "color", "colour"),
     "Depth": ("depth", "depths"),
     "Label": ("label", "labels", "mask", "masks"),
 }
-EXAMPLE = "  depth_unit: mm\n  ignore: [0]\n  classes:\n    1: wall\n    2: floor"
 
 
 class Description(Classes):
@@ -42,97 +41,126 @@ def read_description(path: Path) -> Description:
     return Description.parse(read_yaml(path), path)
 
 
-@dataclass(frozen=True)
-class Survey:
-    digest: str
-    """Of all that was read."""
-    class_pixels: dict[str, np.ndarray]
-    """Each frame's count of pixels for every class."""
+def role_folder(root: Path, role: str) -> Path | None:
+    """The folder in `root` that holds the files of a role, under any of its usual names."""
+    found = [entry for entry in root.iterdir() if entry.name.lower() in FOLDER_NAMES[role] and entry.is_dir()]
+    if len(found) > 1:
+        raise InputError(f"{listing(sorted(found))} could each be the {role}/ folder. Rename all but one.")
+    return found[0] if found else None
 
 
 class Dataset:
-    def __init__(self, root: StrPath) -> None:
+    """Refuses all the faults in its folders, lists and description at once, unless `findings` is there to take them."""
+
+    def __init__(self, root: StrPath, findings: Findings | None = None) -> None:
         self.root = Path(root)
         if not self.root.is_dir():
             raise InputError(f"{self.root} is not a folder. Name the one that holds RGB/, Depth/ and Label/.")
-        self.colour_files = find_files(self._folder("RGB"), IMAGE_SUFFIXES)
-        self.depth_files = pair(self.colour_files, find_files(self._folder("Depth"), DEPTH_SUFFIXES))
-        self.label_files = pair(self.colour_files, find_files(self._folder("Label"), IMAGE_SUFFIXES))
+        found = findings or Findings()
+        self.folders: dict[str, Path] = {}
+        self.colour_files = self._find("RGB", IMAGE_SUFFIXES, found)
+        self.depth_files = self._find_companions("Depth", NUMBER_SUFFIXES, found)
+        self.label_files = self._find_companions("Label", IMAGE_SUFFIXES, found)
+        self.description: Description | None = None
+        self.splits: dict[str, list[str]] = {}
+        self._fingerprints: dict[str, str] = {}
+        self._digests: dict[str, str] = {}
+        self._read_texts(found)
+        self.depth_unit = self.description.depth_unit if self.description else None
+        if findings is None:
+            found.require_none()
 
-        if not (path := self.root / "dataset.yaml").is_file():
-            raise InputError(f"{path} is missing. Write one that names the values in the label files:\n{EXAMPLE}")
-        description = read_description(path)
-        self.depth_unit = description.depth_unit
-        self.classes = description.labels()
+    @cached_property
+    def classes(self) -> Classes:
+        assert self.description is not None
+        return self.description.labels()
+
+    def _find(self, role: str, suffixes: Collection[str], findings: Findings) -> dict[str, Path]:
+        with findings.noting():
+            if not (folder := role_folder(self.root, role)):
+                raise InputError(f"{self.root} has no {role}/ folder. A dataset holds RGB/, Depth/ and Label/.")
+            files, self.folders[role] = find_files(folder, suffixes, findings), folder
+            return files
+        return {}
+
+    def _find_companions(self, role: str, suffixes: Collection[str], findings: Findings) -> dict[str, Path]:
+        files = self._find(role, suffixes, findings)
+        paired = pair(self.colour_files, files, findings)
+        if self.colour_files and len(paired) < len(files):
+            used = set(paired.values())
+            findings.warn(
+                "There is no colour image for {files}. Give the files of one frame the same name.",
+                (file for file in files.values() if file not in used),
+            )
+        return paired
+
+    def _read_texts(self, findings: Findings) -> None:
         files = {entry.name.lower(): entry for entry in self.root.iterdir()}
-        self.splits = {
-            split: read_split(files[f"{split}.txt"], self.colour_files) for split in SPLITS if f"{split}.txt" in files
-        }
+        with findings.noting(path := files.get(DESCRIPTION, self.root / DESCRIPTION)):
+            if not path.is_file():
+                raise InputError(f"{path} is missing. `dformerpp check {self.root}` prints one to start from.")
+            self.description = read_description(path)
+        for split in SPLITS:
+            if self.colour_files and (listed := files.get(f"{split}.txt")):
+                with findings.noting(listed):
+                    self.splits[split] = read_split(listed, self.colour_files)
 
-    def _folder(self, role: str) -> Path:
-        found = [entry for entry in self.root.iterdir() if entry.name.lower() in FOLDER_NAMES[role] and entry.is_dir()]
-        if not found:
-            raise InputError(f"{self.root} has no {role}/ folder. A dataset holds RGB/, Depth/ and Label/.")
-        if len(found) > 1:
-            raise InputError(f"{listing(sorted(found))} could each be the {role}/ folder. Rename all but one.")
-        return found[0]
+    def overlaps(self) -> dict[tuple[str, str], list[str]]:
+        """The frames that two lists both name."""
+        pairs = {}
+        for first, second in combinations(self.splits, 2):
+            others = set(self.splits[second])
+            if shared := [name for name in self.splits[first] if name in others]:
+                pairs[first, second] = shared
+        return pairs
 
-    def training_frames(self) -> list[str]:
+    def listed_for_training(self) -> list[str]:
         """The frames of train.txt, or all of them, less any that another list names."""
         others = {*self.splits.get("val", []), *self.splits.get("test", [])}
-        if leaked := [name for name in self.splits.get("train", []) if name in others]:
-            log.warning(f"Not training on {listing(leaked)}: val.txt or test.txt names them, as train.txt does.")
         return [name for name in self.splits.get("train", self.colour_files) if name not in others]
 
-    def require_files(self, names: Sequence[str]) -> None:
-        for role, files in ("depth", self.depth_files), ("label", self.label_files):
-            if missing := [self.colour_files[name] for name in names if name not in files]:
-                raise InputError(
-                    f"There is no {role} file for {listing(missing)}. "
-                    "Add one of the same name, or leave the frame out of the split lists."
+    def files_of(self, name: str) -> tuple[Path, Path | None, Path | None]:
+        return self.colour_files[name], self.depth_files.get(name), self.label_files.get(name)
+
+    def note_missing_files(self, names: Sequence[str], findings: Findings) -> None:
+        for role, files in ("Depth", self.depth_files), ("Label", self.label_files):
+            if role in self.folders:  # a missing folder is one fault, and not one for every frame
+                findings.fault(
+                    f"There is no {role.lower()} file for {{files}}. "
+                    "Add one of the same name, or leave the frame out of the split lists.",
+                    (self.colour_files[name] for name in names if name not in files),
                 )
 
+    def require_files(self, names: Sequence[str]) -> None:
+        self.note_missing_files(names, findings := Findings())
+        findings.require_none()
+
     def read(self, name: str) -> Frame:
-        label_file = self.label_files[name]
-        labels = str(label_file), self.classes.read(label_file)
-        return read_frame(self.colour_files[name], self.depth_files[name], depth_unit=self.depth_unit, labels=labels)
+        assert self.description is not None
+        colour, depth, label = self.files_of(name)
+        labels = (str(label), self.description.read(label)) if label else None
+        return read_frame(colour, depth, depth_unit=self.depth_unit, labels=labels)
 
     def fingerprint(self, name: str) -> str:
         """Identifies a frame by its colour file, under any name and in any dataset."""
-        return _digest(self.colour_files[name])
+        if name not in self._fingerprints:
+            self._fingerprints[name] = hashlib.sha256(self.colour_files[name].read_bytes()).hexdigest()[:16]
+        return self._fingerprints[name]
 
-    def verify(self, names: Sequence[str]) -> Survey:
-        """Reads every frame and reports all faults at once."""
+    def hash_files(self, name: str) -> str:
+        """A digest of all the files of a frame. They are read only the first time."""
+        if name not in self._digests:
+            colour, *companions = self.files_of(name)
+            summary = hashlib.sha256(colour.read_bytes())
+            self._fingerprints[name] = summary.hexdigest()[:16]
+            for path in filter(None, companions):
+                summary.update(path.read_bytes())
+            self._digests[name] = summary.hexdigest()[:16]
+        return self._digests[name]
 
-        def inspect(name: str) -> tuple[str, bool, np.ndarray]:
-            frame = self.read(name)
-            assert frame.labels is not None
-            digest = _digest(self.colour_files[name], self.depth_files[name], self.label_files[name])
-            pixels = np.bincount(frame.labels.ravel() - IGNORED, minlength=len(self.classes.names) + 1)[1:]
-            return digest, frame.depth.is_blank(), pixels
-
-        names = sorted(names)
-        self.require_files(names)
+    def digest(self, names: Sequence[str]) -> str:
+        """Changes with anything that training on `names` would see."""
         whole = hashlib.sha256(f"{self.depth_unit} {self.classes.keys} {self.classes.names}".encode())
-        faults, blanks, class_pixels = [], [], {}
-        with progress("Checking frames", len(names)) as advance:
-            for name, reading in zip(names, read_ahead(inspect, names, min(8, os.cpu_count() or 1)), strict=True):
-                try:
-                    digest, blank, class_pixels[name] = reading.result()
-                except InputError as fault:
-                    faults.append(fault)
-                else:
-                    whole.update(digest.encode())
-                    blanks += [self.depth_files[name]] * blank
-                advance()
-        if faults:
-            raise InputError(f"{len(faults)} of the frames cannot be used:\n  " + listing(faults, 10, "\n  "))
-        if not any(pixels.any() for pixels in class_pixels.values()):
-            raise InputError(f"Every label in {self.root} is ignored. Check `ignore` in dataset.yaml.")
-        if blanks:
-            log.warning(f"The depth is all holes or one value in {listing(blanks)}.")
-        return Survey(whole.hexdigest(), class_pixels)
-
-
-def _digest(*paths: Path) -> str:
-    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:16]
+        for hashing in read_ahead(self.hash_files, sorted(names), READING_THREADS):
+            whole.update(hashing.result().encode())
+        return whole.hexdigest()

@@ -111,7 +111,8 @@ def read_frame(
             f"{labels[0]} is {format_size(numbers.shape)}, but {name} is {format_size(colour.shape)}. "
             "Save labels at the size of the colour image."
         )
-    return Frame(name, colour, interpret(np.ascontiguousarray(aligned(stored, depth_name)), depth_unit), numbers)
+    stored = np.ascontiguousarray(aligned(stored, depth_name))
+    return Frame(name, colour, interpret(stored, depth_unit, depth_name), numbers)
 
 
 def _same_aspect(first: tuple[int, ...], second: tuple[int, ...]) -> bool:

@@ -16,6 +16,7 @@ Size = tuple[int, int]
 
 MOST_PIXELS = 64_000_000
 IMAGE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".pgm", ".ppm", ".pnm"})
+NUMBER_SUFFIXES = IMAGE_SUFFIXES | {".npy", ".exr"}
 
 
 def name_of(source: ImageSource, role: str) -> str:

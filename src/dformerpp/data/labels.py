@@ -2,6 +2,9 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -10,7 +13,8 @@ import numpy as np
 from PIL import Image
 from pydantic import BeforeValidator, Field, StringConstraints, field_validator, model_validator
 
-from dformerpp.data.images import opened
+from dformerpp.data.decoding import decode_numbers
+from dformerpp.data.images import as_array, opened
 from dformerpp.errors import InputError, listing
 from dformerpp.schema import Schema
 
@@ -100,44 +104,101 @@ class Classes(Schema):
             if plain(ours) != plain(theirs)
         )
 
+    def strays(self, mask: "Mask") -> list[int | str]:
+        """The values in `mask` that are neither a class nor ignored."""
+        return [format_value(value, self.coloured) for value in mask.values.tolist() if value not in self._numbers]
+
     def read(self, path: Path) -> np.ndarray:
         """A label file as int16 class numbers, with `IGNORED` for the values in `ignore`."""
-        stored = self._stored(path)
-        known = np.array([*self.values, *map(_number, self.ignore)], np.int64)
-        numbers = np.array([*range(len(self.keys)), *[IGNORED] * len(self.ignore)], np.int16)
-        # Label files are long runs of one value, so only the first pixel of each run is looked up.
-        flat = stored.ravel()
-        starts = np.flatnonzero(np.concatenate([[True], flat[1:] != flat[:-1]]))
-        order = known.argsort()
-        found = order[np.searchsorted(known, flat[starts], sorter=order).clip(max=len(known) - 1)]
-        if len(strays := np.unique(flat[starts][known[found] != flat[starts]])):
-            shown = listing(f"#{value:06x}" if self.coloured else value for value in strays.tolist())
-            raise InputError(
-                f"{path} holds values that dataset.yaml lists under neither classes nor ignore: {shown}. "
-                "Add them there, or save the labels as PNG without smoothing."
-            )
-        return numbers[found].repeat(np.diff(starts, append=len(flat))).reshape(stored.shape)
+        mask = read_mask(path, self)
+        if strays := self.strays(mask):
+            raise InputError(stray_message(path, strays))
+        return mask.mapped(np.array([self._numbers[value] for value in mask.values.tolist()], np.int16))
 
-    def _stored(self, path: Path) -> np.ndarray:
-        with opened(path) as image:
-            if self.coloured:
-                red, green, blue, _ = np.moveaxis(np.asarray(image.convert("RGBA"), np.uint32), 2, 0)
-                return red << 16 | green << 8 | blue
-            stored = np.asarray(image.convert("L") if image.mode == "1" else image)
-            if image.mode == "1" and 255 not in (*self.classes, *self.ignore):
-                return stored // 255  # a one-bit mask serves both 0/1 and 0/255
-        if stored.ndim == 2:
-            return stored
-        if stored.shape[2] >= 3 and (stored[..., 1:3] != stored[..., :1]).any():
-            raise InputError(
-                f"{path} is a colour mask, but the classes in dataset.yaml are numbers. "
-                'Key them by colour, as in "#804080": road.'
-            )
-        return stored[..., 0]
+    @cached_property
+    def _numbers(self) -> dict[int, int]:
+        return {_number(key): n for n, key in enumerate(self.keys)} | {_number(key): IGNORED for key in self.ignore}
 
     def image(self, values: np.ndarray) -> Image.Image:
         """Label values as the image that `read` would take."""
         return Image.fromarray(unpack_colours(values) if self.coloured else values)
+
+
+@dataclass(frozen=True)
+class Mask:
+    """A label file as runs of one value. They are long, so this is far quicker to count and look up than pixels."""
+
+    shape: tuple[int, ...]
+    values: np.ndarray
+    """The distinct values, ascending. A colour is 0xRRGGBB."""
+    runs: np.ndarray
+    """Indices into `values`."""
+    lengths: np.ndarray
+    coloured: bool
+    palette: dict[int, int]
+    """The colour of each value, if the file has a palette."""
+
+    def counts(self) -> dict[int, int]:
+        return dict(zip(self.values.tolist(), np.bincount(self.runs, self.lengths).astype(int).tolist(), strict=True))
+
+    def mapped(self, table: np.ndarray) -> np.ndarray:
+        """The image with `table[n]` in place of `values[n]`."""
+        return table[self.runs].repeat(self.lengths).reshape(self.shape)
+
+
+def read_mask(path: Path, classes: Classes | None = None) -> Mask:
+    """By colour or by number, as `classes` are keyed. Without them, by colour only if the file has no numbers."""
+    coloured, colours = bool(classes and classes.coloured), np.zeros(0, np.uint32)
+    stored = None
+    if coloured or _is_indexed(path):
+        with opened(path) as image:
+            if coloured:
+                stored = _packed(np.asarray(image.convert("RGBA")))
+            elif image.mode == "1":  # a one-bit mask serves both 0/1 and 0/255
+                stored = np.asarray(image) * np.uint8(255 if classes and 255 in classes._numbers else 1)
+            else:
+                stored, colours = np.asarray(image), _packed(np.reshape(image.getpalette() or [], (-1, 3)))
+    if stored is None:
+        channels = as_array(decode_numbers(path), str(path))
+        stored = channels[..., 0]
+        if channels.shape[2] >= 3 and (channels[..., 1:3] != channels[..., :1]).any():
+            if classes:
+                raise InputError(
+                    f"{path} is a colour mask, but the classes in dataset.yaml are numbers. "
+                    'Key them by colour, as in "#804080": road.'
+                )
+            return read_mask(path, Classes(classes={"#000000": "any"}))
+    flat = stored.ravel()
+    starts = np.flatnonzero(np.concatenate([[True], flat[1:] != flat[:-1]]))
+    values, runs = np.unique(flat[starts], return_inverse=True)
+    if values.dtype.kind == "f" and not (np.isfinite(values) & (values == values.round())).all():
+        raise InputError(f"{path} holds fractions, so it is no label file. Save whole numbers, without smoothing.")
+    values = values.astype(np.int64)
+    palette = {value: int(colours[value]) for value in values.tolist() if 0 <= value < len(colours)}
+    return Mask(stored.shape, values, runs, np.diff(starts, append=len(flat)), coloured, palette)
+
+
+def _is_indexed(path: Path) -> bool:
+    with suppress(InputError), opened(path) as image:  # a file that Pillow cannot open may still hold numbers
+        return image.mode in ("1", "P")
+    return False
+
+
+def format_value(value: int, coloured: bool) -> int | str:
+    """As dataset.yaml has it."""
+    return f"#{value:06x}" if coloured else value
+
+
+def stray_message(files: object, values: Sequence[int | str]) -> str:
+    return (
+        f"There are values in {files} that dataset.yaml lists under neither classes nor ignore: {listing(values, 12)}. "
+        "Add them there, or save the labels as PNG without smoothing."
+    )
+
+
+def _packed(colours: np.ndarray) -> np.ndarray:
+    red, green, blue = (colours[..., channel].astype(np.uint32) for channel in range(3))
+    return red << 16 | green << 8 | blue
 
 
 def unpack_colours(values: np.ndarray) -> np.ndarray:

@@ -4,9 +4,10 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
+from dformerpp.data.findings import Findings
 from dformerpp.errors import InputError, listing
 
 _ROLE = "rgb|colou?r|image|img|depth|label|mask|gt"
@@ -23,39 +24,60 @@ def normal_name(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def find_files(folder: Path, suffixes: Collection[str]) -> dict[str, Path]:
+def find_files(folder: Path, suffixes: Collection[str], findings: Findings | None = None) -> dict[str, Path]:
     """The files under `folder` in natural order, by their path within it less the suffix."""
     found: dict[str, Path] = {}
-    for parent, folders, files in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        inside = Path(parent).relative_to(folder)
-        for file in files:
-            path = Path(parent, file)
-            if file.startswith(".") or path.suffix.lower() not in suffixes:
-                continue
-            name = normal_name((inside / path.stem).as_posix())
-            if name in found:
-                raise InputError(f"{found[name]} and {path} are both frame {name!r}. Move one of them away.")
-            found[name] = path
+    clashes = []
+    for path in walk(folder, suffixes):
+        name = normal_name(path.rpartition(".")[0])
+        if name in found:
+            clashes.append(f"{found[name]} and {folder / path} are both frame {name!r}")
+        found.setdefault(name, folder / path)
     if not found:
         raise InputError(f"{folder} holds no images ({', '.join(sorted(suffixes))}). Check the path.")
+    if clashes:
+        _refuse(f"{listing(clashes, 3, '; ')}. Keep one file for each frame.", findings)
     return {name: found[name] for name in sorted(found, key=natural_order)}
 
 
-def pair(names: Collection[str], files: dict[str, Path]) -> dict[str, Path]:
+def walk(folder: Path, suffixes: Collection[str]) -> Iterator[str]:
+    """The paths within `folder`, with forward slashes, of the files with those suffixes. Hidden ones are left out."""
+    entered = {os.fspath(folder): {folder.resolve()}}
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        above, targets = entered.pop(parent), {name: Path(parent, name).resolve() for name in folders}
+        # A link to a folder above would list every frame again and again.
+        folders[:] = sorted(name for name in folders if not _is_hidden(name) and targets[name] not in above)
+        entered |= {os.path.join(parent, name): above | {targets[name]} for name in folders}  # noqa: PTH118
+        inside = "".join(f"{part}/" for part in Path(parent).relative_to(folder).parts)
+        for file in sorted(files):
+            if not _is_hidden(file) and file[file.rfind(".") :].lower() in suffixes:
+                yield inside + file
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+
+
+def pair(names: Collection[str], files: dict[str, Path], findings: Findings | None = None) -> dict[str, Path]:
     """The file for each name that has one: of the same stem, or else as `7-depth` is for `7-color`."""
     pairs = {name: files[name] for name in names if name in files}
-    spare = _by_core(name for name in files if name not in pairs)
+    spare, unclear = _by_core(name for name in files if name not in pairs), []
     for core, wanting in _by_core(name for name in names if name not in pairs).items():
         candidates = [files[name] for name in spare.get(core, [])]
         if candidates and len(candidates) + len(wanting) > 2:
-            raise InputError(
-                f"It is unclear how {listing(candidates)} and the frame {listing(wanting)} pair up. "
-                "Give the files of one frame the same name."
-            )
-        if candidates:
+            unclear.append(f"{listing(candidates)} and the frame {listing(wanting)}")
+        elif candidates:
             pairs[wanting[0]] = candidates[0]
+    if unclear:
+        message = f"It is unclear how {listing(unclear, 3, '; ')} pair up. Give the files of one frame the same name."
+        _refuse(message, findings)
     return pairs
+
+
+def _refuse(message: str, findings: Findings | None) -> None:
+    if findings is None:
+        raise InputError(message)
+    findings.fault(message)
 
 
 def _by_core(names: Iterable[str]) -> dict[str, list[str]]:

@@ -16,6 +16,7 @@ SHORTEST_RUN = 5
 MOST_OF_A_CLASS = 0.5
 LONGEST_LINE = 4096
 _IMAGE_SUFFIX = re.compile(rf"(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})(?=[\s,;\"'])", re.IGNORECASE)
+_HEADER = re.compile(r"(?:[\s,;\"_]*(?:file|name|frame|image|rgb|colou?r|depth|label|mask|path|stem|id)s?)+\W*", re.I)
 
 
 def read_split(path: Path, frames: Collection[str]) -> list[str]:
@@ -28,6 +29,8 @@ def read_split(path: Path, frames: Collection[str]) -> list[str]:
     for number, line in enumerate(text.splitlines(), 1):
         if name := _frame_named(line, frames):
             names.append(name)
+        elif not names and _HEADER.fullmatch(line):
+            continue
         elif line.strip(' \t,;"\x1a\xa0') and not line.lstrip().startswith("#"):
             strays.append(f"line {number} ({line.strip()[:80]!r})")
     if strays:

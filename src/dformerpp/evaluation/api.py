@@ -25,7 +25,7 @@ from dformerpp.weights.sources import load_weights
 if TYPE_CHECKING:
     from lightning_fabric import Fabric
 
-SCORES = "scores.json"
+SCORES, CLASSES = "scores.json", "class-scores.csv"
 
 
 def evaluate(
@@ -45,9 +45,9 @@ def evaluate(
     Args:
         split: "train", "val", "test" or "all". By default `test` if it is listed, else `val`, else `all`.
             Without val.txt, `val` is the frames that the weights' run held out.
-        protocol: "single", "multiscale", "sliding", "paper" or "paper-sliding".
+        protocol: "single", "multiscale", "sliding", "tiled", "paper" or "paper-sliding".
         limit: score only the first so many frames.
-        out: a folder for report.html and scores.json.
+        out: a folder for report.html, scores.json and class-scores.csv.
         devices: the number of processes that share the frames.
     """
     quieten_other_processes()
@@ -56,8 +56,10 @@ def evaluate(
     if limit is not None and limit < 1:
         raise InputError(f"The limit is {limit}. Use 1 or more frames.")
     folder = None if out is None else Path(out)
-    if folder and not is_vacant(folder) and (folder / REPORT).exists() and not (folder / SCORES).exists():
-        raise InputError(f"{folder / REPORT} is not from an earlier evaluation. Write to another folder.")
+    if folder and not is_vacant(folder):
+        taken = [folder / name for name in (REPORT, SCORES, CLASSES) if (folder / name).exists()]
+        if taken and not ((folder / SCORES).is_file() and (folder / SCORES).read_bytes().startswith(b'{"miou"')):
+            raise InputError(f"{taken[0]} is not from an earlier evaluation. Write to another folder.")
     chosen_device = pick_device(device)
     data, loaded = Dataset(dataset), load_weights(weights)
     check_modality(data.depth_unit == "raw", loaded.config.preprocessing.raw, data.root)
@@ -81,12 +83,12 @@ def _frames(dataset: Dataset, weights: Weights, split: str | None) -> tuple[str,
     splits = {**dataset.splits, "all": list(dataset.colour_files)}
     split = split or ("test" if "test" in splits else None)
     if split in (None, "val", "train") and "val" not in splits:
-        validated, candidates = set(weights.provenance.validated), dataset.training_frames()
+        validated, candidates = set(weights.provenance.validated), dataset.listed_for_training()
         held_out = {name for name in candidates if validated and dataset.fingerprint(name) in validated}
         splits["val"] = [name for name in candidates if name in held_out]
         splits["train"] = [name for name in candidates if name not in held_out]
     split = split or ("val" if splits["val"] else "all")
-    if not (names := splits.get(split) or (split == "train" and dataset.training_frames())):
+    if not (names := splits.get(split) or (split == "train" and dataset.listed_for_training())):
         raise InputError(f"{dataset.root} has no {split} frames. List them in {split}.txt, or score the split `all`.")
     return split, names
 
@@ -110,5 +112,6 @@ class _Evaluation:
         if self.out and rank == 0:
             whole = scores.as_dict() | {"confusion": scores.confusion.tolist()}
             write_text(self.out / SCORES, json.dumps(whole) + "\n")
+            write_text(self.out / CLASSES, "\ufeff" + scores.as_csv())  # without the mark, Excel misreads accents
             write_report(self.out, segmenter, self.dataset, scores)
         return scores

@@ -1,5 +1,7 @@
 """Scores from one integer confusion matrix over all frames."""
 
+import csv
+import io
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +10,8 @@ import numpy as np
 
 from dformerpp.data.labels import IGNORED, Classes
 from dformerpp.evaluation.protocols import PROTOCOLS
+
+FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def confusion_matrix(truth: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
@@ -63,7 +67,19 @@ class Scores:
         if absent := int(np.isnan(self.iou).sum()):
             rule = "count as 0 in" if PROTOCOLS[self.protocol].absent_is_zero else "stay out of"
             caveats.append(f"Classes marked n/a ({absent}) are neither labelled nor predicted, and {rule} the means.")
+        if invented := int(((self.confusion.sum(1) == 0) & (self.confusion.sum(0) > 0)).sum()):
+            caveats.append(f"Classes that are predicted but absent from these labels ({invented}) have an IoU of 0.")
         return caveats
+
+    def as_csv(self) -> str:
+        """The rows of `per_class`, for a spreadsheet."""
+        text = io.StringIO()
+        table = csv.writer(text, lineterminator="\r\n")
+        table.writerow(["value", "name", "iou", "pixels"])
+        for row in self.as_dict()["per_class"]:
+            name = "'" * row["name"].startswith(FORMULA_STARTS) + row["name"]
+            table.writerow([row["value"], name, "n/a" if row["iou"] is None else row["iou"], row["pixels"]])
+        return text.getvalue()
 
     def as_dict(self) -> dict[str, Any]:
         """What `--json` prints."""

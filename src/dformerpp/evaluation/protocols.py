@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from dformerpp.inference.passes import Passes
+from dformerpp.inference.passes import TILED, Passes
 
 PAPER_SCALES = (0.5, 0.75, 1.0, 1.25, 1.5)
 
@@ -19,6 +19,7 @@ PROTOCOLS = {
     "single": Protocol("one pass, as predict does", Passes()),
     "multiscale": Protocol("five scales with flip", Passes(scales=PAPER_SCALES)),
     "sliding": Protocol("sliding windows at one scale", Passes(windows=True, limit_size=False)),
+    "tiled": Protocol("windows at the frame's full resolution, as predict --tile does", TILED),
     "paper": Protocol(
         "the authors' five scales with flip",
         Passes(scales=PAPER_SCALES, limit_size=False),

@@ -16,7 +16,7 @@ from dformerpp.errors import InputError
 from dformerpp.evaluation.metrics import Scores, confusion_matrix
 from dformerpp.evaluation.protocols import PROTOCOLS
 from dformerpp.files import read_ahead
-from dformerpp.inference.segmenter import Segmenter
+from dformerpp.inference.segmenter import Segmenter, warn_of_blank_depth
 
 READING_THREADS = 2
 
@@ -33,10 +33,12 @@ def score(
 ) -> Scores:
     """Every process must call this, and every one gets the whole result."""
     classes = len(dataset.classes.names)
+    blanks: list[str] = []
 
     def count(reading: Future[Frame]) -> np.ndarray:
         frame = reading.result()
         assert frame.labels is not None
+        blanks.extend([frame.name] * frame.depth.is_blank())
         predicted = segmenter.segment(frame, PROTOCOLS[protocol].passes).class_numbers
         return confusion_matrix(frame.labels, predicted, classes)
 
@@ -49,6 +51,7 @@ def score(
             confusion += counts
             accuracy[name] = float(100 * counts.trace() / counts.sum()) if counts.any() else math.nan
             advance()
+    warn_of_blank_depth(blanks)
     if processes > 1:
         shares: list[Any] = [None] * processes
         torch.distributed.all_gather_object(shares, (confusion, accuracy))

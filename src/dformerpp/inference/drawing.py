@@ -1,8 +1,9 @@
 """Pictures of labels and depth."""
 
+from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib.util import find_spec
-from itertools import product
+from itertools import accumulate, product
 from pathlib import Path
 
 import cv2
@@ -10,7 +11,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from dformerpp.data.depth import Depth
-from dformerpp.data.labels import Classes, unpack_colours
+from dformerpp.data.labels import IGNORED, Classes, unpack_colours
 
 TINT = 0.55
 MOST_LEGEND_ENTRIES = 40
@@ -50,11 +51,11 @@ def tinted(rgb: np.ndarray, numbers: np.ndarray, classes: Classes) -> Image.Imag
     return Image.fromarray(image)
 
 
-def with_legend(image: Image.Image, numbers: np.ndarray, classes: Classes) -> Image.Image:
+def with_legend(image: Image.Image, numbers: np.ndarray, classes: Classes, em: int | None = None) -> Image.Image:
     """`image` above the names of the classes in it, largest first."""
-    counts = np.bincount(numbers.ravel())
+    counts = np.bincount(numbers[numbers != IGNORED])
     present = np.argsort(-counts, kind="stable")[: min(np.count_nonzero(counts), MOST_LEGEND_ENTRIES)]
-    em = max(10, image.width // 48)
+    em = em or max(10, image.width // 48)
     font, line = _font(em), 3 * em // 2
     entries: list[tuple[int, int, int, str]] = []
     left, top = em // 2, image.height + em // 2
@@ -72,6 +73,20 @@ def with_legend(image: Image.Image, numbers: np.ndarray, classes: Classes) -> Im
     for left, top, number, name in entries:
         draw.rectangle((left, top, left + em, top + em), tuple(colours[number].tolist()))
         draw.text((left + 4 * em // 3, top + em // 2), name, "black", font, anchor="lm")
+    return canvas
+
+
+def captioned_grid(rows: Sequence[Mapping[str, np.ndarray]], em: int = 14) -> Image.Image:
+    """Rows of uint8 pictures, each under its caption."""
+    width = max(picture.shape[1] for row in rows for picture in row.values()) + em // 2
+    heights = [max(len(picture) for picture in row.values()) + 2 * em for row in rows]
+    canvas = Image.new("RGB", (width * max(map(len, rows)), sum(heights)), "white")
+    for row, top in zip(rows, accumulate(heights, initial=0), strict=False):
+        for column, (caption, picture) in enumerate(row.items()):
+            cell = Image.new("RGB", (width, len(picture) + 2 * em), "white")  # it cuts a long caption short
+            ImageDraw.Draw(cell).text((2, em), " ".join(caption.split()), "black", _font(em), anchor="lm")
+            cell.paste(Image.fromarray(picture), (0, 2 * em))
+            canvas.paste(cell, (column * width, top))
     return canvas
 
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dformerpp.data.images import Size
+from dformerpp.inference.score_map import ScoreMap, Tile
 
 SIDE_MULTIPLE = 32
 CoarseLogits = Callable[[Tensor], Tensor]
@@ -23,12 +24,24 @@ class Passes:
     """Whether to slide a window of the reference size over the frame."""
     limit_size: bool = True
     """Whether weights that work at each frame's own size scale very large frames down."""
+    full_resolution: bool = False
+    """Whether the frame keeps its size, whatever the weights' working size."""
 
 
-def run_passes(model: CoarseLogits, inputs: Tensor, passes: Passes, window: Size) -> Tensor:
-    """(classes, rows, columns) scores for one encoded frame: mean probabilities over scales, else logits."""
-    if not passes.scales:
-        return (_slide(model, inputs, window) if passes.windows else model(inputs))[0]
+TILED = Passes(windows=True, full_resolution=True)
+
+
+def run_passes(model: CoarseLogits, inputs: Tensor, passes: Passes, window: Size, frame_size: Size) -> ScoreMap:
+    """The scores of one encoded frame: mean probabilities over scales, else logits."""
+    if passes.scales:
+        return ScoreMap.whole(_mean_over_scales(model, inputs, passes, window), frame_size, are_logits=False)
+    if not passes.windows:
+        return ScoreMap.whole(model(inputs)[0], frame_size)
+    (tiled,) = _slide(model, inputs, window)
+    return tiled if tiled.size == frame_size else ScoreMap.whole(tiled.dense(), frame_size)
+
+
+def _mean_over_scales(model: CoarseLogits, inputs: Tensor, passes: Passes, window: Size) -> Tensor:
     size = inputs.shape[2:]
     total = torch.zeros((), device=inputs.device)
     for scale in passes.scales:
@@ -37,7 +50,7 @@ def run_passes(model: CoarseLogits, inputs: Tensor, passes: Passes, window: Size
         pair = torch.cat([pair, pair.flip(3)])  # as one batch, so that both use one expansion of the bias
         if passes.windows and (sides[0] < window[0] or sides[1] < window[1]):
             pair = _stretch(pair, window)
-        logits = _slide(model, pair, window) if passes.windows else model(pair)
+        logits = torch.stack([each.dense() for each in _slide(model, pair, window)]) if passes.windows else model(pair)
         for one in logits[:1], logits[1:].flip(3):
             at_input_size = F.interpolate(one, pair.shape[2:], mode="bilinear")
             total = total + _stretch(at_input_size, size)[0].permute(1, 2, 0).softmax(-1)
@@ -49,21 +62,18 @@ def _stretch(image: Tensor, size: Sequence[int]) -> Tensor:
     return F.interpolate(image, size, mode="bilinear", align_corners=True)
 
 
-def _slide(model: CoarseLogits, inputs: Tensor, window: Size) -> Tensor:
-    """Logits at the size of `inputs`, averaged where windows overlap."""
-    total, visits = None, torch.zeros_like(inputs[:1, :1])
-    for rows, columns in product(*map(_spans, inputs.shape[2:], window)):
-        tile = inputs[:, :, rows, columns]
-        logits = F.interpolate(model(tile), tile.shape[2:], mode="bilinear")
-        if total is None:
-            total = logits.new_zeros(len(inputs), *inputs.shape[2:], logits.shape[1]).permute(0, 3, 1, 2)
-        total[:, :, rows, columns] += logits
-        visits[:, :, rows, columns] += 1
-    assert total is not None
-    return total.div_(visits)
+def _slide(model: CoarseLogits, inputs: Tensor, window: Size) -> list[ScoreMap]:
+    """The logits of each image, at the size of `inputs`."""
+    spans = list(product(*map(_spans, inputs.shape[2:], window)))
+    logits = [model(inputs[:, :, rows, columns]) for rows, columns in spans]
+    size = inputs.shape[2], inputs.shape[3]
+    return [
+        ScoreMap(size, [Tile(rows, columns, each) for (rows, columns), each in zip(spans, image, strict=True)])
+        for image in zip(*logits, strict=True)
+    ]
 
 
 def _spans(length: int, window: int) -> list[slice]:
     """Windows two thirds of their length apart. The last one moves back to fit."""
     last = max(length - window, 0)
-    return [slice(start, start + window) for start in [*range(0, last, 2 * window // 3), last]]
+    return [slice(start, min(start + window, length)) for start in [*range(0, last, 2 * window // 3), last]]

@@ -5,11 +5,13 @@ from functools import cached_property
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
 
+from dformerpp.data.frames import Frame
 from dformerpp.data.labels import Classes
+from dformerpp.errors import InputError
 from dformerpp.inference import drawing
-from dformerpp.ops import resized_bands
+from dformerpp.inference.point_cloud import Intrinsics, PointCloud, unproject
+from dformerpp.inference.score_map import ScoreMap
 
 
 class Result:
@@ -20,11 +22,12 @@ class Result:
         class_numbers: (H, W) indices into `probabilities`.
     """
 
-    def __init__(self, rgb: np.ndarray, scores: Tensor, classes: Classes, *, are_logits: bool) -> None:
-        self.rgb = rgb
-        bands = resized_bands(scores, (rgb.shape[0], rgb.shape[1]))
-        self.class_numbers: np.ndarray = np.concatenate([band.max(-1).indices.short().cpu().numpy() for band in bands])
-        self._scores, self._are_logits, self._classes = scores.cpu(), are_logits, classes
+    def __init__(self, frame: Frame, scores: ScoreMap, classes: Classes, intrinsics: Intrinsics | None = None) -> None:
+        self.rgb = frame.rgb
+        winners = [band.max(-1).indices.short().cpu().numpy() for band in scores.bands()]
+        self.class_numbers: np.ndarray = np.concatenate(winners)
+        self._scores, self._classes = scores.on_cpu(), classes
+        self._camera = (frame, intrinsics) if intrinsics else None
 
     @cached_property
     def labels(self) -> np.ndarray:
@@ -40,12 +43,25 @@ class Result:
     @cached_property
     def probabilities(self) -> np.ndarray:
         """float32 (classes, H, W)."""
-        height, width = self.class_numbers.shape
-        probabilities, top = torch.empty(len(self._scores), height, width, dtype=torch.float32), 0
-        for band in resized_bands(self._scores, (height, width)):
-            probabilities[:, top : top + len(band)] = (band.softmax(-1) if self._are_logits else band).permute(2, 0, 1)
+        probabilities, top = torch.empty(self._scores.classes, *self._scores.size, dtype=torch.float32), 0
+        for band in self._scores.probability_bands():
+            probabilities[:, top : top + len(band)] = band.permute(2, 0, 1)
             top += len(band)
         return probabilities.numpy()
+
+    @cached_property
+    def confidence(self) -> np.ndarray:
+        """float32 (H, W): the probability of each pixel's label."""
+        return torch.cat([band.amax(-1) for band in self._scores.probability_bands()]).numpy()
+
+    @cached_property
+    def point_cloud(self) -> PointCloud:
+        """The labelled points in metres. It needs `intrinsics` and `depth_unit` to have been given."""
+        if self._camera is None:
+            raise InputError("A point cloud needs the camera. Pass `intrinsics` and `depth_unit` to `predict`.")
+        points, pixels = unproject(*self._camera)
+        colours, labels, confidence = self.rgb.reshape(-1, 3), self.labels.ravel(), self.confidence.ravel()
+        return PointCloud(points, colours[pixels], labels[pixels], confidence[pixels], self.classes)
 
     def label_image(self) -> Image.Image:
         """The labels in the form of a dataset's label files: 8-bit, 16-bit or colours."""

@@ -1,6 +1,7 @@
 """The object that labels frames."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 
@@ -9,9 +10,10 @@ from dformerpp.data.depth import DepthUnit
 from dformerpp.data.frames import Frame, fitted, read_frame, scaled
 from dformerpp.data.images import ImageSource, Size
 from dformerpp.devices import check_precision, has_bf16, pick_device
-from dformerpp.errors import InputError
+from dformerpp.errors import InputError, listing
 from dformerpp.files import StrPath
-from dformerpp.inference.passes import Passes, run_passes
+from dformerpp.inference.passes import TILED, Passes, run_passes
+from dformerpp.inference.point_cloud import Intrinsics, IntrinsicsSource
 from dformerpp.inference.result import Result
 from dformerpp.inference.runtime import TorchRuntime
 from dformerpp.inference.token_cache import TokenCache
@@ -28,6 +30,11 @@ ONE_PASS = Passes()
 def default_precision(model: str, device: torch.device) -> str:
     """The paper's models stay in fp32, in which they match the authors'."""
     return "bf16" if model in DINO_MODELS and has_bf16(device) else "fp32"
+
+
+def warn_of_blank_depth(names: Sequence[str]) -> None:
+    if names:
+        log.warning(f"The depth of {listing(names)} is all holes or one value, so those labels rest on colour alone.")
 
 
 class Segmenter:
@@ -70,6 +77,8 @@ class Segmenter:
         *,
         depth_unit: DepthUnit | None = None,
         channel_order: str = "rgb",
+        intrinsics: IntrinsicsSource | None = None,
+        tile: bool = False,
     ) -> Result:
         """Labels one frame, given as paths, NumPy arrays or PIL images.
 
@@ -77,21 +86,30 @@ class Segmenter:
             depth_unit: "mm", "m", the metres per step, "relative", "inverse" or "raw". By default 16-bit integers
                 are millimetres, floats are metres and 8-bit images are relative.
             channel_order: "bgr" for an array from OpenCV or ROS.
+            intrinsics: (fx, fy, cx, cy) or the camera matrix of the colour image, for `Result.point_cloud`.
+                `depth_unit` must then be given.
+            tile: work at the frame's full resolution, window by window, and not at the weights' working size.
         """
-        return self.segment(read_frame(rgb, depth, depth_unit=depth_unit, channel_order=channel_order))
+        camera = None if intrinsics is None else Intrinsics.parse(intrinsics, depth_unit)
+        frame = read_frame(rgb, depth, depth_unit=depth_unit, channel_order=channel_order)
+        warn_of_blank_depth([frame.name] * frame.depth.is_blank())
+        return self.segment(frame, TILED if tile else ONE_PASS, camera)
 
-    def segment(self, frame: Frame, passes: Passes = ONE_PASS) -> Result:
+    def segment(self, frame: Frame, passes: Passes = ONE_PASS, intrinsics: Intrinsics | None = None) -> Result:
         """Labels a frame that has been read."""
-        if frame.depth.is_blank():
-            log.warning(f"The depth of {frame.name} is all holes or one value, so its labels rest on colour alone.")
+        if intrinsics:
+            intrinsics.check_fit(frame)
+        window = self.config.reference_size
         with torch.inference_mode():
             inputs = self._runtime.encode(frame.resized(self._working_size(frame.size, passes)))
-            scores = run_passes(self._runtime.coarse_logits, inputs, passes, self.config.reference_size)
-            if not scores.sum().isfinite():
+            scores = run_passes(self._runtime.coarse_logits, inputs, passes, window, frame.size)
+            if not scores.is_finite():
                 raise InputError(f"The model's output for {frame.name} is not finite. Use the precision fp32.")
-            return Result(frame.rgb, scores, self._classes, are_logits=not passes.scales)
+            return Result(frame, scores, self._classes, intrinsics)
 
     def _working_size(self, size: Size, passes: Passes) -> Size:
+        if passes.full_resolution:
+            return size
         most = max(MOST_WORKING_PIXELS, 2 * math.prod(self.config.reference_size))
         factor = min(math.sqrt(most / math.prod(size)), LONGEST_WORKING_SIDE / max(size))
         if self.config.size is None and passes.limit_size and factor < 1:

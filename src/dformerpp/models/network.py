@@ -1,6 +1,5 @@
 """An encoder and a head as one segmentation model."""
 
-import copy
 from abc import ABC, abstractmethod
 from typing import Self
 
@@ -46,10 +45,6 @@ class SegmentationModel(nn.Module, ABC):
             if isinstance(module, Blocks):
                 module.freeze(biases)
         return self
-
-    def inference_copy(self) -> Self:
-        """A frozen copy. This model stays as it is."""
-        return copy.deepcopy(self).freeze()
 
 
 class DFormerPP(SegmentationModel):

@@ -56,7 +56,6 @@ class Preprocessor(nn.Module):
 
     def forward(self, rgb: Tensor, depth: Tensor, kind: DepthKind = "metric") -> tuple[Tensor, Tensor]:
         """Encodes whole frames: RGB (batch, 3, H, W) from 0 to 255, and float32 depth (batch, 1, H, W)."""
-        colour = rgb.flip(1) if self.settings.channel_order == "bgr" else rgb
         valid = depth.isfinite()
         if kind == "metric":
             valid = valid & (depth > 0)
@@ -67,7 +66,11 @@ class Preprocessor(nn.Module):
             depth = _fill_holes(scaled, valid)
         else:
             depth = (self._grey(depth, valid, kind) / 255 - GREY_MEAN) / GREY_STD
-        return (colour.float() - self.mean) / self.std, depth
+        return self.colour(rgb), depth
+
+    def colour(self, rgb: Tensor) -> Tensor:
+        ordered = rgb.flip(1) if self.settings.channel_order == "bgr" else rgb
+        return (ordered.float() - self.mean) / self.std
 
     def _grey(self, depth: Tensor, valid: Tensor, kind: DepthKind) -> Tensor:
         if kind != "metric":

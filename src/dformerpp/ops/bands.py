@@ -32,16 +32,24 @@ def bilinear_taps(source: int, target: int) -> list[tuple[np.ndarray, np.ndarray
     return [(lower, 1 - (position - lower)), (np.minimum(lower + 1, source - 1), position - lower)]
 
 
-def resized_bands(scores: Tensor, size: tuple[int, int]) -> Iterator[Tensor]:
-    """The bilinear resize of (classes, rows, columns) scores, from the top, as (rows, columns, classes) bands."""
+def row_bands(scores: Tensor, size: tuple[int, int]) -> list[slice]:
+    """The bands in which to resize (classes, rows, columns) scores to `size`."""
+    step = band_length(scores, size[1] * len(scores))
+    return [slice(start, min(start + step, size[0])) for start in range(0, size[0], step)]
+
+
+def resized_rows(scores: Tensor, size: tuple[int, int], band: slice) -> Tensor:
+    """Some rows of the bilinear resize of (classes, rows, columns) scores, as (rows, columns, classes)."""
     (height, width), (classes, rows, _) = size, scores.shape
     (upper, upper_weight), (lower, lower_weight) = bilinear_taps(rows, height)
-    step = band_length(scores, width * classes)
-    for start in range(0, height, step):
-        band = slice(start, start + step)
-        sources = np.arange(upper[band][0], lower[band][-1] + 1)
-        blend = (upper[band, None] == sources) * upper_weight[band, None]
-        blend += (lower[band, None] == sources) * lower_weight[band, None]
-        narrow = scores[None, :, sources[0] : sources[-1] + 1].contiguous(memory_format=torch.channels_last)
-        wide = F.interpolate(narrow, (len(sources), width), mode="bilinear")[0].permute(1, 2, 0)
-        yield (torch.from_numpy(blend).to(scores.dtype).to(scores.device) @ wide.flatten(1)).view(-1, width, classes)
+    sources = np.arange(upper[band][0], lower[band][-1] + 1)
+    blend = (upper[band, None] == sources) * upper_weight[band, None]
+    blend += (lower[band, None] == sources) * lower_weight[band, None]
+    narrow = scores[None, :, sources[0] : sources[-1] + 1].contiguous(memory_format=torch.channels_last)
+    wide = F.interpolate(narrow, (len(sources), width), mode="bilinear")[0].permute(1, 2, 0)
+    return (torch.from_numpy(blend).to(scores.dtype).to(scores.device) @ wide.flatten(1)).view(-1, width, classes)
+
+
+def resized_bands(scores: Tensor, size: tuple[int, int]) -> Iterator[Tensor]:
+    """The whole resize, from the top."""
+    return (resized_rows(scores, size, band) for band in row_bands(scores, size))

@@ -20,8 +20,8 @@ from dformerpp.inference.runtime import TorchRuntime
 from dformerpp.inference.segmenter import Segmenter
 from dformerpp.inference.token_cache import TokenCache
 from dformerpp.processes import launch, process_count, quieten_other_processes
-from dformerpp.training.loop import Loop
-from dformerpp.training.objectives import Segmentation
+from dformerpp.training.loop import Loop, seconds_a_step
+from dformerpp.training.objectives import Objective, Segmentation
 from dformerpp.training.plan import loader_workers, make_plan
 from dformerpp.training.run import Run, State
 from dformerpp.training.samples import Samples, WithTokens
@@ -107,7 +107,7 @@ def _resumed(run: Run, dataset: Dataset, recipe: Recipe, overrides: Mapping[str,
             f"Resume without them, or start a new run with --init {run.folder}."
         )
     names = [*plan.train, *plan.val]
-    if not dataset.colour_files.keys() >= {*names} or dataset.verify(names).digest != plan.data_digest:
+    if not dataset.colour_files.keys() >= {*names} or dataset.digest(names) != plan.data_digest:
         raise InputError(
             f"The frames or classes in {dataset.root} are not those that {run.folder} was started with. "
             f"Restore them, or start a new run with --init {run.folder}."
@@ -134,11 +134,11 @@ class _Training:
             if fabric.is_global_zero:
                 self.run.save(self.state)
             objective = Segmentation(model, self.dataset, plan, cache)
-            if not Loop(fabric, objective, self._samples(fabric, cache), self.run, self.state).train():
+            if not Loop(fabric, objective, self._samples(fabric, cache, objective), self.run, self.state).train():
                 return None
             return TrainingResult(self.run.folder, self._report(fabric, cache) if fabric.is_global_zero else None)
 
-    def _samples(self, fabric: Fabric, cache: TokenCache | None) -> Samples | WithTokens:
+    def _samples(self, fabric: Fabric, cache: TokenCache | None, objective: Objective) -> Samples | WithTokens:
         plan, settings = self.state.plan, self.state.plan.settings
         cache_bytes = 0 if loader_workers(settings, fabric.device) else FRAME_CACHE_BYTES // fabric.world_size
         samples = Samples(self.dataset, plan.train, plan.config, settings, cache_bytes)
@@ -147,7 +147,9 @@ class _Training:
         weights = Weights(str(self.run.folder), plan.config, self.state.model)
         with_tokens = WithTokens(samples, TorchRuntime(weights, fabric.device, str(settings.precision), cache))
         first, last = (step * settings.batch_size for step in (self.state.step, plan.steps))
-        with_tokens.fill(range(first, last), fabric.global_rank, fabric.world_size)
+        steps_left, share = plan.steps - self.state.step, settings.batch_size // fabric.world_size
+        seconds = steps_left * seconds_a_step(objective, with_tokens, range(first, first + share)) if steps_left else 0
+        with_tokens.fill(range(first, last), fabric.global_rank, fabric.world_size, seconds)
         return with_tokens
 
     def _report(self, fabric: Fabric, cache: TokenCache | None) -> Scores | None:

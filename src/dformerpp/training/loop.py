@@ -172,6 +172,15 @@ class Loop:
         self.saved_at = time.monotonic()
 
 
+def seconds_a_step(objective: Objective, samples: Dataset[Any], positions: Sequence[int]) -> float:
+    """Times a step without its update. The first of two tries pays for what happens only once."""
+    for _ in range(2):
+        started = time.monotonic()
+        objective(*next(iter(DataLoader(samples, batch_sampler=[list(positions)])))).backward()
+    objective.zero_grad()
+    return time.monotonic() - started
+
+
 def _leave_process_group(_worker: int) -> None:
     # Ctrl-C goes to the whole group, and a loader worker that died of it would stop the run from saving.
     if hasattr(os, "setpgrp"):

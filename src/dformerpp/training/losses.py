@@ -1,5 +1,6 @@
 """The segmentation loss. It is a sum over labelled pixels, so it does not matter how a batch is split."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,13 +8,34 @@ from torch import Tensor
 from dformerpp.data.labels import IGNORED
 from dformerpp.ops import resized_cross_entropy
 
+# A class with less than this share of an even split is weighted as if it had that much.
+RAREST_SHARE = 0.01
 
-def segmentation_loss(logits: Tensor, labels: Tensor, *, coarse: bool, dice: float) -> Tensor:
+
+def balancing_weights(class_pixels: np.ndarray, power: float) -> tuple[float, ...]:
+    """Each class's frequency to the `-power`, scaled so that the average pixel still weighs one."""
+    weights = class_pixels.clip(RAREST_SHARE * class_pixels.mean()) ** -power
+    weights[class_pixels == 0] = 0  # smoothing would otherwise teach the model to predict what it has never seen
+    return tuple((weights / np.average(weights, weights=class_pixels)).tolist())
+
+
+def segmentation_loss(
+    logits: Tensor,
+    labels: Tensor,
+    *,
+    coarse: bool,
+    dice: float,
+    smoothing: float = 0,
+    class_weights: Tensor | None = None,
+) -> Tensor:
     """Cross-entropy, plus `dice` times the Dice loss of the classes that each image holds.
 
     With `coarse`, the cross-entropy samples the labels at the logits' size, in place of enlarging the logits.
     """
-    total = logits.new_zeros((), dtype=torch.float32) if coarse else resized_cross_entropy(logits, labels, IGNORED)
+    if coarse:
+        total = logits.new_zeros((), dtype=torch.float32)
+    else:
+        total = resized_cross_entropy(logits, labels, IGNORED, weight=class_weights, label_smoothing=smoothing)
     if not coarse and not dice:
         return total
     sampled = F.interpolate(labels[:, None].float(), logits.shape[2:], mode="nearest-exact").flatten(1).long()
@@ -22,7 +44,12 @@ def segmentation_loss(logits: Tensor, labels: Tensor, *, coarse: bool, dice: flo
     log_probabilities = logits.float().permute(0, 2, 3, 1).flatten(1, 2).log_softmax(-1)
     log_right = log_probabilities.gather(-1, truth[..., None])[..., 0]
     if coarse:
-        total = total - (pixels * (log_right * labelled).sum(1) / labelled.sum(1).clamp_min(1)).sum()
+        # By hand, because the Dice loss needs the same log-probabilities.
+        weights = logits.new_ones(logits.shape[1], dtype=torch.float32) if class_weights is None else class_weights
+        likelihood = log_right * weights[truth]
+        if smoothing:
+            likelihood = likelihood.lerp((log_probabilities * weights).mean(-1), smoothing)
+        total = total - (pixels * (likelihood * labelled).sum(1) / labelled.sum(1).clamp_min(1)).sum()
     if dice:
         with torch.autocast(logits.device.type, enabled=False):
             predicted = (labelled[:, None] @ log_probabilities.exp())[:, 0]

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 
+import torch
 from lightning_fabric import Fabric
 from torch import Tensor, nn
 
@@ -41,6 +42,8 @@ class Segmentation(Objective):
         super().__init__()
         self.model, self.dataset, self.cache = model, dataset, cache
         self.val, self.settings = plan.val, plan.settings
+        self.class_weights: Tensor | None
+        self.register_buffer("class_weights", torch.tensor(plan.class_weights) if plan.class_weights else None)
 
     def forward(self, *batch: Tensor) -> Tensor:
         """Takes inputs, labels and, from a token cache, the encoder's tokens."""
@@ -51,7 +54,14 @@ class Segmentation(Objective):
             logits = self.model.decode(tokens[0], rgb, depth)
         else:
             logits = self.model.coarse_logits(rgb, depth)
-        return segmentation_loss(logits, labels, coarse=self.settings.coarse_loss, dice=self.settings.dice)
+        return segmentation_loss(
+            logits,
+            labels,
+            coarse=self.settings.coarse_loss,
+            dice=self.settings.dice,
+            smoothing=self.settings.smoothing or 0,
+            class_weights=self.class_weights,
+        )
 
     def terms(self, *batch: Tensor) -> int:
         return int((batch[1] != IGNORED).count_nonzero())

@@ -13,12 +13,14 @@ from dformerpp.data.dataset import Dataset
 from dformerpp.data.frames import fitted, scaled
 from dformerpp.data.images import Size
 from dformerpp.data.splits import hold_out
+from dformerpp.data.survey import Survey, verify
 from dformerpp.devices import has_bf16
-from dformerpp.errors import InputError, unknown
+from dformerpp.errors import InputError, listing, unknown
 from dformerpp.inference.segmenter import default_precision
 from dformerpp.models import Preprocessing, list_models
 from dformerpp.models.sizes import DINO_MODELS
 from dformerpp.schema import Schema, format_size
+from dformerpp.training.losses import balancing_weights
 from dformerpp.training.samples import steps_per_epoch
 from dformerpp.training.settings import NO_INIT, OWN_SIZE, Recipe, Settings, overlay, read_recipe
 from dformerpp.weights.encoders import ENCODERS
@@ -42,6 +44,7 @@ class Plan(Schema):
     train: tuple[str, ...]
     val: tuple[str, ...]
     data_digest: str
+    class_weights: tuple[float, ...] | None = None
 
     @property
     def steps(self) -> int:
@@ -49,10 +52,7 @@ class Plan(Schema):
         return self.settings.steps
 
     def caches_tokens(self, device: torch.device) -> bool:
-        settings = self.settings
-        return (
-            device.type == "cpu" and settings.model in DINO_MODELS and not settings.encoder_lr and bool(settings.views)
-        )
+        return _can_cache_tokens(self.config.model, self.settings, device) and bool(self.settings.views)
 
     def describe(self) -> str:
         settings = self.settings
@@ -78,10 +78,10 @@ def make_plan(
     settings = Settings.parse(overlay(overlay(family, recipe.for_model(model)), overrides), "Settings")
     frozen = model in DINO_MODELS and not settings.encoder_lr
 
-    train, val, digest = _choose_frames(dataset, settings)
+    train, val, survey = _choose_frames(dataset, settings)
     size, crop = _choose_sizes(settings, model, init, dataset.read(train[0]).size)
     preprocessing = _choose_preprocessing(settings, model, init, raw=dataset.depth_unit == "raw")
-    cached = frozen and device.type == "cpu"
+    cached = _can_cache_tokens(model, settings, device)
     steps = _choose_steps(settings, model, len(train), cached)
     chosen = {
         "model": model,
@@ -114,7 +114,15 @@ def make_plan(
     if seen := len({*provenance.trained} & {*provenance.validated}):
         log.warning(f"Validation scores will be too high: this run or its --init trains on {seen} of those frames.")
     settings = settings.model_copy(update=chosen)
-    plan = Plan(settings=settings, config=config, provenance=provenance, train=train, val=val, data_digest=digest)
+    plan = Plan(
+        settings=settings,
+        config=config,
+        provenance=provenance,
+        train=train,
+        val=val,
+        data_digest=dataset.digest([*train, *val]),
+        class_weights=balancing_weights(survey.class_totals(train), settings.balance) if settings.balance else None,
+    )
     return plan, config.own_tensors(first)
 
 
@@ -123,6 +131,10 @@ def loader_workers(settings: Settings, device: torch.device) -> int:
     if settings.workers is not None:
         return settings.workers
     return 0 if device.type != "cuda" else min(8, (os.cpu_count() or 1) // torch.cuda.device_count())
+
+
+def _can_cache_tokens(model: str, settings: Settings, device: torch.device) -> bool:
+    return device.type == "cpu" and model in DINO_MODELS and not settings.encoder_lr
 
 
 def _choose_init(asked: str | None, model: str | None, recipe: Recipe) -> Weights | None:
@@ -147,15 +159,22 @@ def _choose_model(asked: str | None, recipe: Recipe, init: Weights | None) -> st
     return asked or recipe.default_model or BUNDLED[DEFAULT]
 
 
-def _choose_frames(dataset: Dataset, settings: Settings) -> tuple[tuple[str, ...], tuple[str, ...], str]:
-    """The frames to train and to validate on, all checked, and a digest of them."""
-    if not (names := dataset.training_frames()):
+def _choose_frames(dataset: Dataset, settings: Settings) -> tuple[tuple[str, ...], tuple[str, ...], Survey]:
+    """The frames to train and to validate on, all checked."""
+    if not (names := dataset.listed_for_training()):
         raise InputError(f"{dataset.root} has no frames to train on. List some in train.txt and in no other list.")
+    if leaked := [name for (first, _), shared in dataset.overlaps().items() if first == "train" for name in shared]:
+        log.warning(f"Not training on {listing(leaked)}: val.txt or test.txt names them, as train.txt does.")
     listed = dataset.splits.get("val", [])
-    survey = dataset.verify([*names, *listed])
-    val = listed or hold_out(survey.class_pixels, settings.holdout)
-    held_out = set(val)
-    return tuple(name for name in names if name not in held_out), tuple(val), survey.digest
+    survey = verify(dataset, [*names, *listed])
+    val = listed or hold_out({name: survey.class_pixels[name] for name in names}, settings.holdout)
+    held_out, scored = set(val), set(map(dataset.fingerprint, [*val, *dataset.splits.get("test", [])]))
+    train = [name for name in names if name not in held_out]
+    copies = {name for name in train if dataset.fingerprint(name) in scored}
+    if 0 < len(copies) < len(train):  # where all are copies, someone means to score the training frames
+        log.warning(f"Not training on {listing(sorted(copies))}: each is a copy of a validation or test frame.")
+        train = [name for name in train if name not in copies]
+    return tuple(train), tuple(val), survey
 
 
 def _choose_sizes(settings: Settings, model: str, init: Weights | None, frame: Size) -> tuple[Size | None, Size]:

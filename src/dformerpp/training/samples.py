@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dformerpp.console import log, progress
@@ -55,18 +56,27 @@ class Samples(torch.utils.data.Dataset[tuple[Tensor, ...]]):
         return side_by_side(self.__getitem__, positions)
 
     def __getitem__(self, position: int) -> tuple[Tensor, ...]:
-        settings, (index, number) = self.settings, self.view_at(position)
-        frame, rng = self._frame(index), np.random.default_rng([settings.seed, VIEW_STREAM, position])
-        if number is None:
-            view = View.draw(rng, frame.size, self.config.reference_size, settings.scales, settings.flip)
-        else:
-            view = self._fixed_view(index, frame, number)
-        if rng.random() < settings.sensor_noise:
+        frame, view, rng = self._draw(position)
+        if rng.random() < self.settings.sensor_noise:
             frame = replace(frame, depth=degraded(frame.depth, rng))
         # Depth is encoded before it is cropped, because the encodings depend on the whole frame.
         inputs = frame.encoded(self._preprocessor)[0].permute(1, 2, 0).contiguous().numpy()
         assert frame.labels is not None
         return torch.from_numpy(view.of_image(inputs)).permute(2, 0, 1), torch.from_numpy(view.of_labels(frame.labels))
+
+    def colour(self, position: int) -> Tensor:
+        """The first three channels of a sample, without the work on its depth."""
+        frame, view, _ = self._draw(position)
+        colour = self._preprocessor.colour(torch.from_numpy(frame.rgb).permute(2, 0, 1)[None])[0]
+        # With a fourth channel, because OpenCV rounds three differently.
+        return torch.from_numpy(view.of_image(F.pad(colour.permute(1, 2, 0), (0, 1)).numpy())).permute(2, 0, 1)[:3]
+
+    def _draw(self, position: int) -> tuple[Frame, View, np.random.Generator]:
+        settings, (index, number) = self.settings, self.view_at(position)
+        frame, rng = self._frame(index), np.random.default_rng([settings.seed, VIEW_STREAM, position])
+        if number is None:
+            return frame, View.draw(rng, frame.size, self.config.reference_size, settings.scales, settings.flip), rng
+        return frame, self._fixed_view(index, frame, number), rng
 
     def view_at(self, position: int) -> tuple[int, int | None]:
         """The frame of a sample and, where each frame has only so many views, which of them."""
@@ -117,11 +127,14 @@ class WithTokens(torch.utils.data.Dataset[tuple[Tensor, ...]]):
         inputs, labels = self.samples[position]
         return inputs, labels, self.runtime.tokens(inputs[None, :3])[0]
 
-    def fill(self, positions: Iterable[int], rank: int, processes: int) -> None:
+    def fill(self, positions: Iterable[int], rank: int, processes: int, training_seconds: float) -> None:
         """Encodes each view that `positions` will need, so that the steps then all take the same time."""
         firsts = list({self.samples.view_at(position): position for position in positions}.values())[rank::processes]
-        with one_thread_a_frame(CPU) as threads, progress("Encoding views", len(firsts)) as advance:
-            for encoding in read_ahead(self.__getitem__, firsts, threads):
+        with (
+            one_thread_a_frame(CPU) as threads,
+            progress("Encoding views", len(firsts), followed_by=training_seconds) as advance,
+        ):
+            for encoding in read_ahead(lambda n: self.runtime.tokens(self.samples.colour(n)[None]), firsts, threads):
                 encoding.result()
                 if self.runtime.cache and self.runtime.cache.full:
                     log.warning("The token cache is full, so the other views are encoded each time. Raise cache_gb.")

@@ -56,6 +56,8 @@ class Settings(Schema):
     sensor_noise: float = Field(default=0, ge=0, le=1)
     coarse_loss: bool = False
     dice: float = Field(default=0, ge=0)
+    smoothing: float | None = Field(default=None, ge=0, lt=1)
+    balance: float | None = Field(default=None, ge=0, le=1)
     channel_order: ChannelOrder | None = None
     depth_encoding: DepthEncoding | None = None
     holdout: float = Field(default=0.1, ge=0, le=0.5)

@@ -1,0 +1,1 @@
+"""Looking over a dataset before time is spent on it."""

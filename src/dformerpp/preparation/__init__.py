@@ -1,0 +1,1 @@
+"""From official downloads and annotation files to dataset folders."""

@@ -1,0 +1,115 @@
+"""LabelMe's files: one JSON of shapes for each image."""
+
+import base64
+import io
+import math
+from collections import Counter
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from dformerpp.data.findings import Findings
+from dformerpp.data.images import IMAGE_SUFFIXES, check_size
+from dformerpp.data.pairing import natural_order, walk
+from dformerpp.errors import InputError
+from dformerpp.preparation.annotated import BACKGROUND, AnnotatedImage, Annotations, class_name, read_json, understood
+
+AREAS = ("polygon", "rectangle", "oriented_rectangle", "circle", "mask")
+BACKGROUND_NAMES, IGNORED_NAME = ("_background_", "background"), "__ignore__"
+FARTHEST_POINT = 1_000_000
+
+
+def read_labelme(source: Path, depth_folder: Path) -> Annotations:
+    files = [source / path for path in walk(source, {".json"})] if source.is_dir() else [source]
+    findings, spellings, images = Findings(), Counter[str](), []
+    values: dict[str, int] = {}  # filled once every file is read, and before any is painted
+    without_area = []
+    for file in files:
+        try:
+            with understood(file, "LabelMe"):
+                if not isinstance(stored := read_json(file), dict) or not {"shapes", "imagePath"} & stored.keys():
+                    continue  # say, the camera's calibration
+                shapes = [shape for shape in stored["shapes"] if _kind(shape) in AREAS]
+                without_area += [file] * (len(shapes) < len(stored["shapes"]))
+                spellings.update(class_name(shape["label"]) for shape in shapes)
+                images.append(_image(file, stored, values))
+        except InputError as error:
+            findings.frame_fault(error, [file])
+    findings.warn("Points and lines have no area, so they are left out of {files}.", without_area)
+    if source.is_dir() and images:
+        used, depth = {image.image.resolve() for image in images}, depth_folder.resolve()
+        beside = {image.image.parent for image in images}
+        others = (source / path for path in walk(source, IMAGE_SUFFIXES))
+        findings.warn(
+            "There is no annotation for {files}, so that is left out.",
+            (file for file in others if file.parent in beside and file.resolve() not in used and file.parent != depth),
+        )
+    findings.require_none()
+    if not spellings:
+        raise InputError(f"{source} holds no LabelMe file with a polygon or another area. Check the path.")
+
+    # `Cup` and `cup` are one class, under its commoner spelling.
+    names = {name.casefold(): name for name, _ in reversed(spellings.most_common())}
+    keys = sorted(names.keys() - {*BACKGROUND_NAMES, IGNORED_NAME}, key=natural_order)
+    ignored = (255 if len(keys) < 255 else 65535) if IGNORED_NAME in names else None
+    values |= dict.fromkeys(BACKGROUND_NAMES, BACKGROUND) | {key: value for value, key in enumerate(keys, 1)}
+    values |= {IGNORED_NAME: ignored} if ignored else {}
+    return Annotations(images, {values[key]: names[key] for key in keys}, ignored)
+
+
+def _kind(shape: Mapping[str, Any]) -> str:
+    return shape.get("shape_type") or "polygon"
+
+
+def _image(file: Path, stored: Mapping[str, Any], values: Mapping[str, int]) -> AnnotatedImage:
+    named = PureWindowsPath(stored["imagePath"])
+    # A pair of files is often renamed or moved together, and then imagePath names another frame, or none.
+    twins = (file.with_suffix(suffix) for suffix in (named.suffix, *sorted(IMAGE_SUFFIXES)))
+    places = (*twins, file.parent / named.as_posix(), file.parent / named.name)
+    image = next((place for place in places if place.suffix.lower() in IMAGE_SUFFIXES and place.is_file()), None)
+    if not image and not stored.get("imageData"):
+        raise InputError(f"{file} is of an image that is missing, {named}. Put the image beside it.")
+    size = (int(stored["imageHeight"]), int(stored["imageWidth"])) if stored.get("imageHeight") else None
+    embedded = None if image else partial(_embedded, file)
+    return AnnotatedImage(file, image or file.with_suffix(named.suffix), size, partial(_paint, file, values), embedded)
+
+
+def _embedded(file: Path) -> bytes:
+    with understood(file, "LabelMe"):
+        return base64.b64decode(read_json(file)["imageData"])
+
+
+def _paint(file: Path, values: Mapping[str, int], labels: np.ndarray) -> None:
+    """Later shapes lie on top, and outlines belong to their shape, as in LabelMe's own export."""
+    canvas = Image.fromarray(labels.astype(np.int32))
+    pen = ImageDraw.Draw(canvas)
+    with understood(file, "LabelMe"):
+        for shape in read_json(file)["shapes"]:
+            if (kind := _kind(shape)) not in AREAS:
+                continue
+            value, points = values[class_name(shape["label"]).casefold()], np.array(shape["points"], float)
+            if not (np.abs(points) < FARTHEST_POINT).all():
+                raise ValueError("a point lies far outside the image")
+            if kind == "mask":
+                pen.bitmap(tuple(points.min(0).astype(int).tolist()), _bitmap(shape["mask"], file), value)
+            elif kind == "circle":
+                radius = math.dist(*points)
+                pen.ellipse([*(points[0] - radius), *(points[0] + radius)], value, value)
+            elif kind == "rectangle":
+                pen.rectangle([*points.min(0), *points.max(0)], value, value)
+            else:
+                pen.polygon([(x, y) for x, y in points.tolist()], value, value)
+    labels[:] = canvas
+
+
+def _bitmap(encoded: str, file: Path) -> Image.Image:
+    try:
+        with Image.open(io.BytesIO(base64.b64decode(encoded))) as image:
+            check_size(image.size[::-1], f"A mask in {file}")
+            return Image.fromarray(np.asarray(image.convert("L")) > 0)
+    except (OSError, Image.DecompressionBombError) as error:
+        raise ValueError("a mask is no picture") from error
