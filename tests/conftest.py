@@ -1,14 +1,22 @@
+import hashlib
 import logging
 import os
 import shutil
+from functools import cache
 from pathlib import Path
 
+import numpy as np
 import pytest
+import safetensors.torch
+import torch
 from hypothesis import settings
+from PIL import Image
 
 import dformerpp
 from dformerpp.console import log
 from dformerpp.data.scenes import render_dataset, render_scene
+from dformerpp.weights import encoders
+from estimators import save_estimator
 from support import QUICK
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
@@ -66,3 +74,52 @@ def real_data():
     if "DFORMERPP_DATA" not in os.environ:
         pytest.skip("DFORMERPP_DATA is not set")
     return Path(os.environ["DFORMERPP_DATA"])
+
+
+@pytest.fixture(scope="module")
+def random_encoder(tmp_path_factory):
+    torch.manual_seed(0)
+    state = dformerpp.create_model("dformerpp-dino-small").encoder.state_dict()
+    state = {
+        key: torch.full_like(value, 0.2)
+        if key.endswith("gamma")
+        else value.normal_(std=0.02)
+        if "_token" in key or "pos_" in key
+        else value
+        for key, value in state.items()
+    }
+    folder = tmp_path_factory.mktemp("encoders")
+    (folder / "random").mkdir()
+    safetensors.torch.save_file(state, folder / "random/model.safetensors")
+    sha256 = hashlib.sha256((folder / "random/model.safetensors").read_bytes()).hexdigest()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DFORMERPP_ENCODERS", str(folder))
+        patch.setitem(
+            encoders.ENCODERS,
+            "dformerpp-dino-small",
+            encoders.PretrainedEncoder(repository="tests/random", revision="0", sha256=sha256),
+        )
+        yield state
+
+
+@pytest.fixture(scope="session")
+def estimators(tmp_path_factory):
+    """`estimators(architecture)` is a folder with a small, random depth estimator."""
+    root = tmp_path_factory.mktemp("estimators")
+    return cache(lambda architecture: save_estimator(architecture, root / architecture))
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """Two classes in the authors' layout, with square depth. Only the direction of its slope tells them apart."""
+    root, rng = tmp_path_factory.mktemp("photos"), np.random.default_rng(0)
+    slope = np.linspace(0, 255, 48, dtype=np.uint8)[:, None].repeat(48, 1)
+    for split, count in ("train", 8), ("val", 3):
+        for name, depth in ("n01", slope), ("n02", slope[::-1]):
+            for top in "ImageNet", "Depth_ImageNet":
+                (root / top / split / name).mkdir(parents=True)
+            for number in range(count):
+                rgb = render_scene(number, tuple(rng.integers(36, 70, 2))).rgb
+                Image.fromarray(rgb).save(root / "ImageNet" / split / name / f"{number}.JPEG")
+                Image.fromarray(depth).save(root / "Depth_ImageNet" / split / name / f"{number}_depth.jpg")
+    return root / "ImageNet"

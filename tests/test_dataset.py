@@ -161,7 +161,7 @@ def test_three_equal_channels_of_sixteen_bits_are_not_cut_to_eight(tmp_path):
 
 
 def test_a_pasted_description_reads_as_a_clean_one(tmp_path):
-    description = describe(tmp_path, "```yaml\ndepth_unit:\nclasses:\n\t1: wall\n\t2:\tfloor\n```\n")
+    description = describe(tmp_path, "```yaml\ndepth_unit:\nclasses:\n\t1: wall\n   2:\tfloor\n```\n")
     assert (description.depth_unit, description.names_by_value()) == (None, {1: "wall", 2: "floor"})
 
 

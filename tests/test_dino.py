@@ -1,7 +1,6 @@
 """The models on a frozen encoder, with a random DINOv2 in place of the download."""
 
 import copy
-import hashlib
 import math
 import os
 import shutil
@@ -11,7 +10,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import safetensors.torch
 import torch
 from PIL import Image
 
@@ -25,35 +23,11 @@ from dformerpp.models.dino import DinoDFormerPP
 from dformerpp.models.surfaces import FOCAL_LENGTH, surface_features
 from dformerpp.models.upsampling import GuidedUpsampler
 from dformerpp.training.loop import Loop
-from dformerpp.weights import encoders, sources
+from dformerpp.weights import sources
 from support import agreement, assert_same_weights, command, relative_error, tensors_of
 
 SMALL = "dformerpp-dino-small"
 SETTINGS = {"size": "56x75", "steps": 7, "batch_size": 4, "views": 3, "validations": 1, "keep": "best"}
-
-
-@pytest.fixture(scope="module")
-def random_encoder(tmp_path_factory):
-    torch.manual_seed(0)
-    state = dformerpp.create_model(SMALL).encoder.state_dict()
-    state = {
-        key: torch.full_like(value, 0.2)
-        if key.endswith("gamma")
-        else value.normal_(std=0.02)
-        if "_token" in key or "pos_" in key
-        else value
-        for key, value in state.items()
-    }
-    folder = tmp_path_factory.mktemp("encoders")
-    (folder / "random").mkdir()
-    safetensors.torch.save_file(state, folder / "random/model.safetensors")
-    sha256 = hashlib.sha256((folder / "random/model.safetensors").read_bytes()).hexdigest()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("DFORMERPP_ENCODERS", str(folder))
-        patch.setitem(
-            encoders.ENCODERS, SMALL, encoders.PretrainedEncoder(repository="tests/random", revision="0", sha256=sha256)
-        )
-        yield state
 
 
 def train(dataset, out, settings=(), **options):

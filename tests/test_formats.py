@@ -56,3 +56,12 @@ def test_a_run_opens_and_its_optimiser_state_finds_the_same_parameters(tmp_path)
     optimizer.load_state_dict(state.optimizer)
     names = {parameter: name for name, parameter in model.named_parameters()}
     assert [names[parameter] for group in optimizer.param_groups for parameter in group["params"]] == stored["order"]
+
+
+def test_a_run_at_the_frames_own_size_opens(tmp_path):
+    state = json.loads((STORED / "run.json").read_text())["state"]
+    state["plan"]["settings"]["size"] = "oxw"
+    torch.save(state, tmp_path / "state.pt")
+    Run(tmp_path).save(Run(tmp_path).load())
+    assert Run(tmp_path).load().plan.settings.size == "own"
+    assert "size: own" in (tmp_path / "settings.yaml").read_text()

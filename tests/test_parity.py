@@ -14,7 +14,15 @@ from parity import seeded
 from support import relative_error
 
 TOLERANCE = 1e-5
-PARAMETERS = {"dformerpp-tiny": 17_281_804, "dformerpp-small": 37_205_054, "dformerpp-base": 65_840_213}
+PARAMETERS = {
+    "dformerpp-tiny": 17_281_804,
+    "dformerpp-small": 37_205_054,
+    "dformerpp-base": 65_840_213,
+    "dformer-tiny": 6_003_912,
+    "dformer-small": 18_747_144,
+    "dformer-base": 29_524_840,
+    "dformer-large": 39_030_392,
+}
 
 
 @pytest.mark.parametrize("name", PARAMETERS)
@@ -26,7 +34,7 @@ def test_matches_every_stored_array(name, tmp_path):
     assert sum(parameter.numel() for parameter in model.parameters()) == PARAMETERS[name]
 
     arrays = dict(np.load(Path(seeded.__file__).with_name(f"{name}.npz")))
-    assert len(arrays) == (8 if name == "dformerpp-tiny" else 6)
+    assert len(arrays) == {"dformerpp-tiny": 8, "dformer-tiny": 7}.get(name, 6)
     for key, expected in arrays.items():
         kind, size, *step = key.split("_")
         frame = seeded.frame(*map(int, size.split("x")))

@@ -14,7 +14,7 @@ import pytest
 
 import dformerpp
 from dformerpp.training.run import Run
-from support import COMMAND, QUICK, as_options, assert_same_weights, command
+from support import COMMAND, PRETRAINING, QUICK, as_options, assert_same_weights, command
 
 SETTINGS = QUICK | {"steps": 16, "batch_size": 5, "accumulate": 2, "validations": 2, "save_minutes": 0}
 ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}
@@ -149,3 +149,41 @@ def test_a_mistake_found_by_a_child_process_is_one_message(scenes, two_process_r
     assert done.returncode == 1
     assert "Error: Another process is training" in done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_two_nodes_pretrain_under_torchrun_and_resume(photos, tmp_path):
+    settings = PRETRAINING | {"steps": 30, "ema": 0.9, "save_minutes": 0}
+
+    def start_nodes(out):
+        common = ["--nnodes", "2", "--nproc-per-node", "1", "--master-addr", "127.0.0.1", "--master-port", free_port()]
+        pretraining = ["pretrain", photos, "--out", out, "--device", "cpu", "--resume", *as_options(settings)]
+        return [
+            subprocess.Popen(
+                [
+                    sys.executable,
+                    "-m",
+                    "torch.distributed.run",
+                    *common,
+                    "--node-rank",
+                    rank,
+                    *COMMAND[1:],
+                    *pretraining,
+                ],
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                text=True,
+                env=ONE_THREAD,
+            )
+            for rank in "01"
+        ]
+
+    nodes = start_nodes(tmp_path)
+    wait_for_steps(nodes[0], tmp_path, 2)
+    nodes[1].terminate()  # as a scheduler takes one node away
+    assert all("--resume" in node.communicate(timeout=120)[1] for node in nodes)
+    stopped_at = Run(tmp_path).load().step
+    assert 2 <= stopped_at < 30
+    (first, log), (second, _) = (node.communicate(timeout=300) for node in start_nodes(tmp_path))
+    assert f"Resuming after step {stopped_at}." in log
+    assert ("Validation top5 100.00" in first, second) == (True, "")
+    assert [row["step"] for row in Run(tmp_path).load().history] == list(range(1, 31))

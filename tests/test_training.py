@@ -19,7 +19,7 @@ from dformerpp.training.objectives import Segmentation
 from dformerpp.training.optimizers import create_optimizer, learning_rate
 from dformerpp.training.plan import make_plan
 from dformerpp.training.run import Run
-from dformerpp.training.samples import Samples, steps_per_epoch
+from dformerpp.training.samples import Order, steps_per_epoch
 from dformerpp.training.settings import Settings, read_recipe
 from dformerpp.weights.sources import load_weights
 from support import QUICK, assert_same_weights, tensors_of
@@ -93,8 +93,8 @@ def test_no_checkpoint_is_picked_against_the_setting_or_by_a_few_frames(keep, sc
     assert load_weights(run).source == str(run / "last")
 
 
-def test_an_epoch_shows_every_frame(scenes, run):
-    samples = Samples(Dataset(scenes), [str(n) for n in range(21)], load_weights(run).config, Settings(batch_size=8))
+def test_an_epoch_shows_every_frame():
+    samples = Order(21, Settings(batch_size=8))
     epochs = [[samples.frame_at(position) for position in range(start, start + 24)] for start in (0, 24)]
     assert all(sorted(Counter(epoch).values()) == [1] * 18 + [2] * 3 for epoch in epochs)
     assert epochs[0] != epochs[1]

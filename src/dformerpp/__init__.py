@@ -7,6 +7,7 @@ __version__ = "0.2.0"
 
 # Names are imported on first use, so that `dformerpp --help` does not wait for PyTorch.
 _HOMES = {
+    "DepthEstimator": "estimation.estimator",
     "InputError": "errors",
     "Interrupted": "errors",
     "PointCloud": "inference.point_cloud",
@@ -15,20 +16,27 @@ _HOMES = {
     "check": "checking.api",
     "create_model": "models",
     "demo": "walkthrough",
+    "estimate_depth": "estimation.folders",
     "evaluate": "evaluation.api",
     "import_checkpoint": "weights.authors",
     "list_models": "models",
     "load_model": "weights.sources",
     "predict": "inference.folders",
     "prepare": "preparation.api",
+    "pretrain": "training.api",
+    "register_encoder": "models",
+    "render": "data.scenes",
     "train": "training.api",
 }
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
     from dformerpp.checking.api import check as check
+    from dformerpp.data.scenes import render as render
     from dformerpp.errors import InputError as InputError
     from dformerpp.errors import Interrupted as Interrupted
+    from dformerpp.estimation.estimator import DepthEstimator as DepthEstimator
+    from dformerpp.estimation.folders import estimate_depth as estimate_depth
     from dformerpp.evaluation.api import evaluate as evaluate
     from dformerpp.inference.folders import predict as predict
     from dformerpp.inference.point_cloud import PointCloud as PointCloud
@@ -36,7 +44,9 @@ if TYPE_CHECKING:
     from dformerpp.inference.segmenter import Segmenter as Segmenter
     from dformerpp.models import create_model as create_model
     from dformerpp.models import list_models as list_models
+    from dformerpp.models import register_encoder as register_encoder
     from dformerpp.preparation.api import prepare as prepare
+    from dformerpp.training.api import pretrain as pretrain
     from dformerpp.training.api import train as train
     from dformerpp.walkthrough import demo as demo
     from dformerpp.weights.authors import import_checkpoint as import_checkpoint

@@ -12,10 +12,10 @@ class Interrupted(KeyboardInterrupt):
     """Training was asked to stop, and has saved its state."""
 
 
-def unknown(kind: str, name: str, known: Collection[str]) -> str:
+def unknown(kind: str, name: str, known: Collection[str], most: int = 40) -> str:
     """Says that `name` is no known `kind`, with the nearest one if there is a likely typo."""
     nearest = get_close_matches(name, known, n=1)
-    advice = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(known)}."
+    advice = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {listing(known, most)}."
     return f"Unknown {kind} {name!r}. {advice}"
 
 

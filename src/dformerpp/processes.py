@@ -7,7 +7,7 @@ import pickle
 import signal
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -37,6 +37,12 @@ def launched_layout() -> tuple[int, int] | None:
     return (total // local, local) if total > 1 else None
 
 
+def launched_rank() -> tuple[int, int]:
+    """This copy's number among all that torchrun or srun has started, and among those on its node."""
+    names = ("RANK", "LOCAL_RANK") if "TORCHELASTIC_RUN_ID" in os.environ else ("SLURM_PROCID", "SLURM_LOCALID")
+    return int(os.environ[names[0]]), int(os.environ[names[1]])
+
+
 def process_count(devices: int, device: torch.device) -> int:
     """How many processes the job will have, over all nodes."""
     if layout := launched_layout():
@@ -52,7 +58,7 @@ def process_count(devices: int, device: torch.device) -> int:
 def is_main_process() -> bool:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank() == 0
-    return launched_layout() is None or os.environ.get("RANK", os.environ.get("SLURM_PROCID")) == "0"
+    return launched_layout() is None or launched_rank()[0] == 0
 
 
 def quieten_other_processes() -> None:
@@ -101,6 +107,15 @@ def launch(job: "Callable[[Fabric], Outcome]", device: torch.device, devices: in
             raise KeyboardInterrupt  # the only way for a spawned process to end quietly without a result
         outcome: Outcome = pickle.loads((Path(folder) / "result").read_bytes())
         return outcome
+
+
+def summed(numbers: Sequence[float], fabric: "Fabric") -> list[float]:
+    """Each number summed over the processes."""
+    if fabric.world_size == 1:
+        return list(numbers)
+    totals = torch.tensor(numbers, dtype=torch.float64, device=fabric.device)
+    torch.distributed.all_reduce(totals)
+    return totals.tolist()
 
 
 def _unchanged(data: Any) -> Any:

@@ -52,7 +52,8 @@ class Schema(BaseModel):
             return unknown("setting", name, cls.model_fields)
         if fault["type"] == "missing":
             return f"{name} is missing. Add it."
-        advice = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        advice = fault["msg"].removeprefix("Value error, ")
+        advice = re.sub("^(Input|String) should", "it should", advice)
         if not name or isinstance(fault["input"], dict):
             return f"{name}: {advice}." if name else f"{advice}."
         return f"{name} is {fault['input']!r}, but {advice}."
@@ -77,7 +78,8 @@ def read_yaml(path: Path) -> dict[str, Any]:
     try:
         text = yaml.reader.Reader(path.read_bytes()).buffer.rstrip("\0")
         # Typed or pasted text has tabs, non-breaking spaces and the fences of a Markdown block.
-        values = yaml.load(re.sub(r"(?m)^```.*", "", text.replace("\xa0", " ").expandtabs(4)), _TextLoader)
+        text = re.sub(r"(?m)^```.*", "", text.replace("\xa0", " "))
+        values = yaml.load(text.replace("\t", min(re.findall(r"(?m)^( +)[^\s#]", text), default="  ")), _TextLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{path}{line}: {error.problem}. Correct the YAML there.") from None

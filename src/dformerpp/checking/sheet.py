@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from dformerpp.data.dataset import Dataset
-from dformerpp.data.frames import Frame, read_frame, scaled
+from dformerpp.data.frames import Frame, scaled
 from dformerpp.data.labels import IGNORED
 from dformerpp.data.registration import depth_edges
 from dformerpp.data.survey import evenly
@@ -42,7 +42,7 @@ def _read(dataset: Dataset, name: str) -> Frame:
     if dataset.description:
         with contextlib.suppress(InputError):  # the survey has reported what is wrong with the labels
             return dataset.read(name)
-    return read_frame(*dataset.files_of(name)[:2], depth_unit=dataset.depth_unit)
+    return dataset.read_with(name)
 
 
 def _edges_on_colour(frame: Frame) -> np.ndarray:

@@ -11,6 +11,12 @@ if TYPE_CHECKING:
     from dformerpp.evaluation.metrics import Scores
 
 
+def is_main_process() -> bool:
+    from dformerpp import processes  # which imports PyTorch
+
+    return processes.is_main_process()
+
+
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], text: Sequence[str] = ()) -> None:
     """The columns in `text` are set left, and the others right."""
     from rich.console import Console

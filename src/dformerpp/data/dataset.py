@@ -5,10 +5,12 @@ from collections.abc import Collection, Sequence
 from functools import cached_property
 from itertools import combinations
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
+import numpy as np
 from pydantic import BeforeValidator
 
+from dformerpp.data import estimated
 from dformerpp.data.depth import DepthUnit, parse_unit
 from dformerpp.data.findings import Findings
 from dformerpp.data.frames import Frame, read_frame
@@ -18,7 +20,7 @@ from dformerpp.data.pairing import find_files, pair
 from dformerpp.data.splits import SPLITS, read_split
 from dformerpp.errors import InputError, listing
 from dformerpp.files import READING_THREADS, StrPath, read_ahead
-from dformerpp.schema import read_yaml
+from dformerpp.schema import Schema, read_yaml
 
 DESCRIPTION = "dataset.yaml"
 FOLDER_NAMES = {
@@ -37,6 +39,12 @@ class Description(Classes):
         return Classes(classes=self.classes, ignore=self.ignore)
 
 
+class _DepthDescription(Schema):
+    depth_unit: Annotated[DepthUnit, BeforeValidator(parse_unit)] | None = None
+    classes: Any = None
+    ignore: Any = None
+
+
 def read_description(path: Path) -> Description:
     return Description.parse(read_yaml(path), path)
 
@@ -52,21 +60,28 @@ def role_folder(root: Path, role: str) -> Path | None:
 class Dataset:
     """Refuses all the faults in its folders, lists and description at once, unless `findings` is there to take them."""
 
-    def __init__(self, root: StrPath, findings: Findings | None = None) -> None:
+    def __init__(
+        self, root: StrPath, findings: Findings | None = None, *, needs_depth: bool = True, labelled: bool = True
+    ) -> None:
+        """Unless it is `labelled`, Label/ is never read, and dataset.yaml is optional and only gives the unit."""
         self.root = Path(root)
         if not self.root.is_dir():
             raise InputError(f"{self.root} is not a folder. Name the one that holds RGB/, Depth/ and Label/.")
         found = findings or Findings()
         self.folders: dict[str, Path] = {}
         self.colour_files = self._find("RGB", IMAGE_SUFFIXES, found)
-        self.depth_files = self._find_companions("Depth", NUMBER_SUFFIXES, found)
-        self.label_files = self._find_companions("Label", IMAGE_SUFFIXES, found)
+        has_depth = any(entry.name.lower() in FOLDER_NAMES["Depth"] for entry in self.root.iterdir())
+        self.depth_files = self._find_companions("Depth", NUMBER_SUFFIXES, found) if has_depth else {}
+        self.label_files = self._find_companions("Label", IMAGE_SUFFIXES, found) if labelled else {}
+        if needs_depth and not has_depth:
+            with found.noting():
+                self.require_depth()
+        self.depth_unit: DepthUnit | None = None
         self.description: Description | None = None
         self.splits: dict[str, list[str]] = {}
         self._fingerprints: dict[str, str] = {}
         self._digests: dict[str, str] = {}
-        self._read_texts(found)
-        self.depth_unit = self.description.depth_unit if self.description else None
+        self._read_texts(found, labelled)
         if findings is None:
             found.require_none()
 
@@ -74,6 +89,14 @@ class Dataset:
     def classes(self) -> Classes:
         assert self.description is not None
         return self.description.labels()
+
+    def require_depth(self) -> None:
+        if "Depth" not in self.folders:
+            colour = self.folders.get("RGB", self.root / "RGB")
+            raise InputError(
+                f"{self.root} has no Depth/ folder. Add the camera's depth, or estimate it: "
+                f"dformerpp estimate-depth {colour} --out {self.root / 'Depth'}"
+            )
 
     def _find(self, role: str, suffixes: Collection[str], findings: Findings) -> dict[str, Path]:
         with findings.noting():
@@ -94,12 +117,19 @@ class Dataset:
             )
         return paired
 
-    def _read_texts(self, findings: Findings) -> None:
+    def _read_texts(self, findings: Findings, labelled: bool) -> None:
         files = {entry.name.lower(): entry for entry in self.root.iterdir()}
         with findings.noting(path := files.get(DESCRIPTION, self.root / DESCRIPTION)):
-            if not path.is_file():
+            if labelled and not path.is_file():
                 raise InputError(f"{path} is missing. `dformerpp check {self.root}` prints one to start from.")
-            self.description = read_description(path)
+            if labelled:
+                self.description = read_description(path)
+                self.depth_unit = self.description.depth_unit
+            elif path.is_file():
+                self.depth_unit = _DepthDescription.parse(read_yaml(path), path).depth_unit
+        with findings.noting():
+            if "Depth" in self.folders and estimated.estimator_of(self.folders["Depth"]):
+                self.depth_unit = estimated.UNIT
         for split in SPLITS:
             if self.colour_files and (listed := files.get(f"{split}.txt")):
                 with findings.noting(listed):
@@ -136,10 +166,12 @@ class Dataset:
         findings.require_none()
 
     def read(self, name: str) -> Frame:
-        assert self.description is not None
-        colour, depth, label = self.files_of(name)
-        labels = (str(label), self.description.read(label)) if label else None
-        return read_frame(colour, depth, depth_unit=self.depth_unit, labels=labels)
+        label = self.label_files.get(name)
+        return self.read_with(name, (str(label), self.classes.read(label)) if label else None)
+
+    def read_with(self, name: str, labels: tuple[str, np.ndarray] | None = None) -> Frame:
+        colour, depth, _ = self.files_of(name)
+        return read_frame(colour, depth, depth_unit=self.depth_unit, labels=labels, needs_depth="Depth" in self.folders)
 
     def fingerprint(self, name: str) -> str:
         """Identifies a frame by its colour file, under any name and in any dataset."""
@@ -160,7 +192,8 @@ class Dataset:
 
     def digest(self, names: Sequence[str]) -> str:
         """Changes with anything that training on `names` would see."""
-        whole = hashlib.sha256(f"{self.depth_unit} {self.classes.keys} {self.classes.names}".encode())
+        classes = self.description and f"{self.classes.keys} {self.classes.names}"
+        whole = hashlib.sha256(f"{self.depth_unit} {classes}".encode())
         for hashing in read_ahead(self.hash_files, sorted(names), READING_THREADS):
             whole.update(hashing.result().encode())
         return whole.hexdigest()

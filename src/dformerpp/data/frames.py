@@ -75,15 +75,21 @@ def read_frame(
     depth_unit: DepthUnit | None = None,
     channel_order: str = "rgb",
     labels: tuple[str, np.ndarray] | None = None,
+    needs_depth: bool = True,
 ) -> Frame:
-    """`labels` is a name for messages, and the class numbers as stored."""
+    """`labels` is a name for messages, and the class numbers as stored.
+
+    Only for a model that takes colour alone is `needs_depth` false. Missing depth is then one hole.
+    """
     name = name_of(rgb, "colour")
-    if depth is None:
+    if depth is None and needs_depth:
         raise InputError(
-            f"{name} has no depth, which the model needs. Pass the camera's depth image. Without one, estimate "
-            "it with a model such as Depth Anything, and give `inverse` as the depth unit."
+            f"{name} has no depth, which the model needs. Pass the camera's depth image, or estimate it: "
+            "with --estimate-depth, or `Segmenter(estimate_depth=True)`."
         )
-    depth_name, stored = name_of(depth, "depth"), read_depth(depth)
+    depth_name, stored = (
+        ("", np.full((1, 1), np.nan)) if depth is None else (name_of(depth, "depth"), read_depth(depth))
+    )
     pixels, orientation = read_colour(rgb, channel_order)
     if pixels.shape[2] == 1 and pixels.itemsize > stored.itemsize:
         raise InputError(f"{name} is 16-bit grey and {depth_name} is 8-bit, so they seem swapped. Put colour first.")
@@ -111,7 +117,8 @@ def read_frame(
             f"{labels[0]} is {format_size(numbers.shape)}, but {name} is {format_size(colour.shape)}. "
             "Save labels at the size of the colour image."
         )
-    stored = np.ascontiguousarray(aligned(stored, depth_name))
+    if depth is not None:
+        stored = np.ascontiguousarray(aligned(stored, depth_name))
     return Frame(name, colour, interpret(stored, depth_unit, depth_name), numbers)
 
 

@@ -4,12 +4,14 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import TypeVar
 
 from dformerpp.data.findings import Findings
 from dformerpp.errors import InputError, listing
 
+File = TypeVar("File", Path, str)
 _ROLE = "rgb|colou?r|image|img|depth|label|mask|gt"
 _ROLE_AFFIX = re.compile(rf"[-_. ]?(?:{_ROLE})s?$|(?<![^/])(?:{_ROLE})s?[-_. ]?(?=[^/]+$)", re.IGNORECASE)
 
@@ -54,11 +56,15 @@ def walk(folder: Path, suffixes: Collection[str]) -> Iterator[str]:
                 yield inside + file
 
 
+def subfolders(folder: Path) -> list[str]:
+    return sorted(entry.name for entry in os.scandir(folder) if entry.is_dir() and not _is_hidden(entry.name))
+
+
 def _is_hidden(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "@eaDir")
 
 
-def pair(names: Collection[str], files: dict[str, Path], findings: Findings | None = None) -> dict[str, Path]:
+def pair(names: Collection[str], files: Mapping[str, File], findings: Findings | None = None) -> dict[str, File]:
     """The file for each name that has one: of the same stem, or else as `7-depth` is for `7-color`."""
     pairs = {name: files[name] for name in names if name in files}
     spare, unclear = _by_core(name for name in files if name not in pairs), []

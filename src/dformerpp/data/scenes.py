@@ -4,6 +4,7 @@ Every surface draws its colour and pattern from the same stock, so colour never 
 and a cabinet are both rectangles on a wall, and differ only in how far they stand out from it.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,11 +13,15 @@ import cv2
 import numpy as np
 import yaml
 from PIL import Image
+from pydantic import Field
 
 from dformerpp.console import progress
 from dformerpp.data import shapes
 from dformerpp.data.images import Size
 from dformerpp.data.shapes import Hit, Rays
+from dformerpp.errors import InputError
+from dformerpp.files import READING_THREADS, StrPath, is_vacant, read_ahead
+from dformerpp.schema import Schema, SizeField
 
 CLASSES = {1: "wall", 2: "floor", 3: "ceiling", 4: "picture", 5: "cabinet", 6: "box", 7: "ball", 8: "pillar"}
 WALL, FLOOR, CEILING, PICTURE, CABINET, BOX, BALL, PILLAR = CLASSES
@@ -110,15 +115,35 @@ def render_dataset(root: Path, counts: Mapping[str, int], size: Size = (96, 128)
     """Writes a dataset folder with `counts[split]` scenes in each split, no two of them alike."""
     for folder in "RGB", "Depth", "Label":
         (root / folder).mkdir(parents=True, exist_ok=True)
+
+    def write(name: str) -> None:
+        scene = render_scene(seed << 32 | int(name), size)
+        for folder, array in ("RGB", scene.rgb), ("Depth", scene.depth), ("Label", scene.labels):
+            Image.fromarray(array).save(root / folder / f"{name}.png", compress_level=1)
+
     first = 0
     with progress("Rendering scenes", sum(counts.values())) as advance:
         for split, count in counts.items():
             names = [f"{number:05d}" for number in range(first, first + count)]
             first += count
-            for name in names:
-                scene = render_scene(seed << 32 | int(name), size)
-                for folder, array in ("RGB", scene.rgb), ("Depth", scene.depth), ("Label", scene.labels):
-                    Image.fromarray(array).save(root / folder / f"{name}.png", compress_level=1)
+            for writing in read_ahead(write, names, READING_THREADS):
+                writing.result()
                 advance()
             (root / f"{split}.txt").write_text("".join(f"{name}\n" for name in names), "utf-8")
     (root / "dataset.yaml").write_text(yaml.safe_dump({"depth_unit": "mm", "classes": CLASSES}), "utf-8")
+
+
+def render(out: StrPath, frames: int = 2000, *, size: str | Size = (240, 320), seed: int = 0) -> Path:
+    """Writes a new dataset folder of rendered scenes, with a twentieth of them as `val`, and returns it."""
+    request = _Request.parse({"frames": frames, "size": size, "seed": seed}, "Settings")
+    if not is_vacant(Path(out)):
+        raise InputError(f"{out} is not empty. Choose another --out.")
+    val = math.ceil(request.frames / 20)
+    render_dataset(Path(out), {"train": request.frames - val, "val": val}, size=request.size, seed=request.seed)
+    return Path(out)
+
+
+class _Request(Schema):
+    frames: int = Field(ge=2)
+    size: SizeField
+    seed: int = Field(ge=0)

@@ -31,7 +31,7 @@ def read_split(path: Path, frames: Collection[str]) -> list[str]:
             names.append(name)
         elif not names and _HEADER.fullmatch(line):
             continue
-        elif line.strip(' \t,;"\x1a\xa0') and not line.lstrip().startswith("#"):
+        elif line.strip(' \t,;"\x1a\xa0') and not line.lstrip().startswith(("#", "```")):
             strays.append(f"line {number} ({line.strip()[:80]!r})")
     if strays:
         raise InputError(

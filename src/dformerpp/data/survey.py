@@ -14,7 +14,7 @@ from dformerpp.console import progress
 from dformerpp.data.dataset import Dataset
 from dformerpp.data.depth import UNITLESS, Depth, read_depth
 from dformerpp.data.findings import Findings
-from dformerpp.data.frames import Frame, fitted, read_frame
+from dformerpp.data.frames import Frame, fitted
 from dformerpp.data.images import Size, read_colour
 from dformerpp.data.labels import Mask, format_value, read_mask, stray_message
 from dformerpp.data.registration import WORKING_SIZE, Offset, edge_pair, measure_offset
@@ -113,8 +113,8 @@ class Survey:
             reading.mask = reading.attempt(lambda: read_mask(label, dataset.description))
         # Only the labels' shape matters here, so that stray values do not hide a wrong size.
         labels = (str(label), np.broadcast_to(np.int16(0), reading.mask.shape)) if reading.mask else None
-        if depth:
-            read = partial(read_frame, colour, depth, depth_unit=dataset.depth_unit)
+        if depth or "Depth" not in dataset.folders:
+            read = partial(dataset.read_with, name)
             reading.frame = reading.attempt(lambda: read(labels=labels)) or reading.attempt(read)
         if not reading.frame:  # reading stops at a frame's first fault, and there may be more
             reading.attempt(lambda: read_colour(colour))
@@ -130,13 +130,17 @@ class Survey:
             self.findings.frame_fault(error, filter(None, files))
         if reading.mask and label_file:
             self._add_mask(name, reading.mask, label_file)
-        if not (frame := reading.frame) or not depth_file:
+        if not (frame := reading.frame):
             return
         self.readable.append(name)
         self.sizes[frame.size] += 1
-        self.depth.add(frame.depth)
         if reading.picture_digest:
             self._copies[reading.picture_digest].append(name)
+        if depth_file:
+            self._add_depth(frame, depth_file, for_offset=for_offset)
+
+    def _add_depth(self, frame: Frame, depth_file: Path, *, for_offset: bool) -> None:
+        self.depth.add(frame.depth)
         if frame.depth.stored_type == "uint8":
             self._suspects["8-bit"].append(depth_file)
         fitted_size = min(frame.size, fitted(frame.size, WORKING_SIZE))

@@ -61,7 +61,8 @@ def evaluate(
         if taken and not ((folder / SCORES).is_file() and (folder / SCORES).read_bytes().startswith(b'{"miou"')):
             raise InputError(f"{taken[0]} is not from an earlier evaluation. Write to another folder.")
     chosen_device = pick_device(device)
-    data, loaded = Dataset(dataset), load_weights(weights)
+    loaded = load_weights(weights)
+    data = Dataset(dataset, needs_depth=loaded.config.variant.inputs != "rgb")
     check_modality(data.depth_unit == "raw", loaded.config.preprocessing.raw, data.root)
     if difference := loaded.require_classes().difference(data.classes):
         raise InputError(
@@ -113,5 +114,5 @@ class _Evaluation:
             whole = scores.as_dict() | {"confusion": scores.confusion.tolist()}
             write_text(self.out / SCORES, json.dumps(whole) + "\n")
             write_text(self.out / CLASSES, "\ufeff" + scores.as_csv())  # without the mark, Excel misreads accents
-            write_report(self.out, segmenter, self.dataset, scores)
+            write_report(self.out, segmenter.config.model, self.dataset.root, (segmenter, self.dataset, scores))
         return scores

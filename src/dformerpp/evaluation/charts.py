@@ -9,7 +9,13 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 MOST_NAMED_CLASSES = 60
-CURVES = {"loss": "Training loss", "val_miou": "Validation mIoU", "lr": "Learning rate"}
+CURVES = {
+    "loss": "Training loss",
+    "val_miou": "Validation mIoU",
+    "val_top1": "Validation top-1",
+    "val_similarity": "Validation similarity to the teacher",
+    "lr": "Learning rate",
+}
 
 
 def curves(history: Sequence[Mapping[str, float]]) -> Image.Image:

@@ -25,25 +25,27 @@ EXAMPLE_SIZE = (240, 320)
 
 def write_report(
     folder: Path,
-    segmenter: Segmenter,
-    dataset: Dataset,
-    scores: Scores | None,
+    model: str,
+    data: Path,
+    scored: tuple[Segmenter, Dataset, Scores] | None = None,
     history: Sequence[Mapping[str, float]] = (),
     settings: Mapping[str, Any] | None = None,
 ) -> None:
-    """`history` and `settings` describe a training run. `scores` is None for one without validation frames."""
+    """`history` and `settings` describe a training run. `scored` is None for one that scored no segmenter."""
     # Matplotlib and Jinja take half a second to import, which scoring alone should not pay.
     import jinja2
 
     from dformerpp.evaluation import charts
 
     page: dict[str, Any] = {
-        "model": segmenter.config.model,
-        "dataset": dataset.root.resolve().name,
+        "model": model,
+        "dataset": data.resolve().name,
+        "metrics": {key: value for row in history[-1:] for key, value in row.items() if key.startswith("val_")},
         "settings": settings,
         "curves": history and _embedded(charts.curves(history), "PNG"),
     }
-    if scores:
+    if scored:
+        segmenter, dataset, scores = scored
         ranked = sorted((value, name) for name, value in scores.frame_accuracy.items() if not math.isnan(value))
         best, worst = (
             ranked[::-1][: min(EXAMPLES, (len(ranked) + 1) // 2)],

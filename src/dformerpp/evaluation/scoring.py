@@ -38,7 +38,7 @@ def score(
     def count(reading: Future[Frame]) -> np.ndarray:
         frame = reading.result()
         assert frame.labels is not None
-        blanks.extend([frame.name] * frame.depth.is_blank())
+        blanks.extend([frame.name] * segmenter.misses_depth(frame))
         predicted = segmenter.segment(frame, PROTOCOLS[protocol].passes).class_numbers
         return confusion_matrix(frame.labels, predicted, classes)
 

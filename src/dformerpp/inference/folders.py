@@ -12,7 +12,7 @@ from PIL.PngImagePlugin import PngInfo
 
 from dformerpp.console import log, progress
 from dformerpp.data.depth import DepthUnit, parse_unit
-from dformerpp.data.frames import Frame, read_frame
+from dformerpp.data.frames import Frame
 from dformerpp.data.images import IMAGE_SUFFIXES, NUMBER_SUFFIXES, existing_file, opened
 from dformerpp.data.pairing import find_files, pair
 from dformerpp.errors import InputError, listing
@@ -48,6 +48,7 @@ def predict(
     intrinsics: IntrinsicsSource | None = None,
     confidence: bool = False,
     tile: bool = False,
+    estimate_depth: bool | StrPath = False,
     device: str = "auto",
     precision: str = "auto",
     overwrite: bool = False,
@@ -61,25 +62,31 @@ def predict(
     Args:
         intrinsics: also write `<stem>.ply`, the labelled points. It needs `depth_unit`.
         confidence: also write `<stem>_confidence.png`, in which 255 is certainty.
-        tile: as in `Segmenter.predict`.
+        tile, estimate_depth: as in `Segmenter`.
     """
     if depth_unit is not None:
         parse_unit(depth_unit)
     camera = None if intrinsics is None else Intrinsics.parse(intrinsics, depth_unit)
     endings = [LABELS, OVERLAY, *[CONFIDENCE] * confidence, *[POINTS] * (camera is not None)]
+    if estimate_depth and (depth is not None or camera):
+        raise InputError(
+            "Estimated depth takes the place of measured depth, and has no metres. Ask for one of the two."
+        )
     jobs = _plan(Path(rgb), None if depth is None else Path(depth), Path(out))
     _protect(jobs, endings, overwrite)
-    segmenter = Segmenter(weights, device, precision)
+    segmenter = Segmenter(weights, device, precision, estimate_depth=estimate_depth)
+    if depth is None and not estimate_depth and segmenter.config.variant.inputs != "rgb":
+        segmenter.read(jobs[0].rgb, None, depth_unit)  # one refusal, and not one for every frame
     blanks: list[str] = []
 
     def read(job: _Job) -> Frame:
-        return read_frame(job.rgb, job.depth, depth_unit=depth_unit)
+        return segmenter.read(job.rgb, job.depth, depth_unit)
 
     def results() -> Iterator[tuple[_Job, Result | InputError]]:
         for job, reading in zip(jobs, read_ahead(read, jobs), strict=True):
             try:
                 frame = reading.result()
-                blanks.extend([frame.name] * frame.depth.is_blank())
+                blanks.extend([frame.name] * segmenter.misses_depth(frame))
                 yield job, segmenter.segment(frame, TILED if tile else ONE_PASS, camera)
             except InputError as fault:
                 yield job, fault
@@ -106,13 +113,13 @@ def _plan(rgb: Path, depth: Path | None, out: Path) -> list[_Job]:
         raise InputError(f"{rgb} is given as both colour and depth. Pass the depth as the second path.")
     if not rgb.is_dir():
         return [_Job(existing_file(rgb), depth and existing_file(depth), out / rgb.stem)]
-    if depth is None or not depth.is_dir():
+    if depth is not None and not depth.is_dir():
         raise InputError(f"{rgb} is a folder, so the second path must be the folder that holds its depth images.")
-    for folder in rgb, depth:
+    for folder in filter(None, (rgb, depth)):
         if out.resolve().is_relative_to(folder.resolve()):
             raise InputError(f"Predictions in {out} would be taken for frames of {folder}. Write them elsewhere.")
     colour_files = find_files(rgb, IMAGE_SUFFIXES)
-    depth_files = pair(colour_files, all_depth := find_files(depth, NUMBER_SUFFIXES))
+    depth_files = pair(colour_files, all_depth := find_files(depth, NUMBER_SUFFIXES) if depth else {})
     if unpaired := sorted({*all_depth.values()} - {*depth_files.values()}):
         log.warning(f"There is no colour image for {listing(unpaired)}.")
     return [_Job(file, depth_files.get(name), out / name) for name, file in colour_files.items()]

@@ -58,6 +58,8 @@ class Intrinsics:
         def is_centre_of(size: Sequence[int]) -> bool:
             return max(abs(self.cx / size[1] - 0.5), abs(self.cy / size[0] - 0.5)) < NEAR_CENTRE
 
+        if frame.depth.kind != "metric":
+            raise InputError(f"{frame.name} has no measured depth, which a point cloud needs. Pass the camera's.")
         if is_centre_of(frame.size):
             return
         fault = f"The principal point ({self.cx:g}, {self.cy:g}) is far from the centre of {frame.name}"

@@ -22,7 +22,7 @@ class TorchRuntime:
         self.device, self.dtype, self.cache = device, DTYPES[precision], cache
         self.preprocessor = Preprocessor(weights.config.preprocessing).to(device)
         self.model = weights.create_model().freeze(self.dtype).to(device)
-        if cache:
+        if cache and isinstance(self.model, DinoDFormerPP):
             label = f"{weights.config.model} {precision} {device.type} {torch.__version__} {ENCODING_VERSION}"
             self._encoder_digest = digest(label, self.model.encoder.parameters())
 
@@ -38,11 +38,14 @@ class TorchRuntime:
             return self.model.coarse_logits(rgb, depth).float()
 
     def tokens(self, rgb: Tensor) -> Tensor:
-        """The encoder's tokens for one image, through the cache."""
-        assert self.cache is not None
+        """The encoder's tokens for one image, through the cache if there is one."""
         assert isinstance(self.model, DinoDFormerPP)
         with self._precision():
-            return self.cache.tokens(self._encoder_digest, rgb, self.model.tokens)
+            return (
+                self.cache.tokens(self._encoder_digest, rgb, self.model.tokens)
+                if self.cache
+                else self.model.tokens(rgb)
+            )
 
     def _precision(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)

@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
 from dformerpp.console import log
-from dformerpp.data.depth import DepthUnit
+from dformerpp.data import estimated
+from dformerpp.data.depth import DepthUnit, interpret
 from dformerpp.data.frames import Frame, fitted, read_frame, scaled
 from dformerpp.data.images import ImageSource, Size
 from dformerpp.devices import check_precision, has_bf16, pick_device
 from dformerpp.errors import InputError, listing
+from dformerpp.estimation.estimator import DepthEstimator
 from dformerpp.files import StrPath
 from dformerpp.inference.passes import TILED, Passes, run_passes
 from dformerpp.inference.point_cloud import Intrinsics, IntrinsicsSource
@@ -18,7 +21,7 @@ from dformerpp.inference.result import Result
 from dformerpp.inference.runtime import TorchRuntime
 from dformerpp.inference.token_cache import TokenCache
 from dformerpp.models.sizes import DINO_MODELS
-from dformerpp.weights.format import Weights
+from dformerpp.weights.format import Config, Weights
 from dformerpp.weights.sources import load_weights
 
 # The model's cost grows with the square of the area, so frames taken at their own size stop here.
@@ -30,6 +33,17 @@ ONE_PASS = Passes()
 def default_precision(model: str, device: torch.device) -> str:
     """The paper's models stay in fp32, in which they match the authors'."""
     return "bf16" if model in DINO_MODELS and has_bf16(device) else "fp32"
+
+
+def working_size(config: Config, size: Size, passes: Passes = ONE_PASS) -> Size:
+    """The size at which weights see a frame."""
+    if passes.full_resolution:
+        return size
+    most = max(MOST_WORKING_PIXELS, 2 * math.prod(config.reference_size))
+    factor = min(math.sqrt(most / math.prod(size)), LONGEST_WORKING_SIDE / max(size))
+    if config.size is None and passes.limit_size and factor < 1:
+        return scaled(size, factor)
+    return fitted(size, config.size)
 
 
 def warn_of_blank_depth(names: Sequence[str]) -> None:
@@ -45,6 +59,8 @@ class Segmenter:
             checkpoint files or "hf:owner/repository".
         device: "auto", "cpu", "cuda", "cuda:1" or "mps".
         precision: "fp32", "bf16" or, on a GPU, "fp16". "auto" is bf16 for a DINOv2 encoder on hardware that has it.
+        estimate_depth: estimate the depth of frames that come without it. True takes the default estimator. It may
+            also be another one's name or folder, or a `DepthEstimator`.
         token_cache: for training, which labels the same validation frames many times.
     """
 
@@ -54,6 +70,7 @@ class Segmenter:
         device: str | torch.device = "auto",
         precision: str = "auto",
         *,
+        estimate_depth: bool | StrPath | DepthEstimator = False,
         token_cache: TokenCache | None = None,
     ) -> None:
         self.device = pick_device(device)
@@ -64,6 +81,9 @@ class Segmenter:
         self.precision = default_precision(self.config.model, self.device) if precision == "auto" else precision
         self._classes = loaded.require_classes()
         self._runtime = TorchRuntime(loaded, self.device, self.precision, token_cache)
+        self._estimator = estimate_depth if isinstance(estimate_depth, DepthEstimator) else None
+        if estimate_depth and not isinstance(estimate_depth, DepthEstimator):
+            self._estimator = DepthEstimator(None if estimate_depth is True else estimate_depth, self.device)
 
     @property
     def classes(self) -> dict[int, str]:
@@ -91,9 +111,22 @@ class Segmenter:
             tile: work at the frame's full resolution, window by window, and not at the weights' working size.
         """
         camera = None if intrinsics is None else Intrinsics.parse(intrinsics, depth_unit)
-        frame = read_frame(rgb, depth, depth_unit=depth_unit, channel_order=channel_order)
-        warn_of_blank_depth([frame.name] * frame.depth.is_blank())
+        frame = self.read(rgb, depth, depth_unit, channel_order)
+        warn_of_blank_depth([frame.name] * self.misses_depth(frame))
         return self.segment(frame, TILED if tile else ONE_PASS, camera)
+
+    def read(
+        self, rgb: ImageSource, depth: ImageSource | None, depth_unit: DepthUnit | None, channel_order: str = "rgb"
+    ) -> Frame:
+        """The first half of `predict`."""
+        needs_depth = self.config.variant.inputs != "rgb" and self._estimator is None
+        frame = read_frame(rgb, depth, depth_unit=depth_unit, channel_order=channel_order, needs_depth=needs_depth)
+        if depth is None and self._estimator:
+            return replace(frame, depth=interpret(self._estimator.estimate(frame.rgb), estimated.UNIT))
+        return frame
+
+    def misses_depth(self, frame: Frame) -> bool:
+        return self.config.variant.inputs != "rgb" and frame.depth.is_blank()
 
     def segment(self, frame: Frame, passes: Passes = ONE_PASS, intrinsics: Intrinsics | None = None) -> Result:
         """Labels a frame that has been read."""
@@ -101,17 +134,8 @@ class Segmenter:
             intrinsics.check_fit(frame)
         window = self.config.reference_size
         with torch.inference_mode():
-            inputs = self._runtime.encode(frame.resized(self._working_size(frame.size, passes)))
+            inputs = self._runtime.encode(frame.resized(working_size(self.config, frame.size, passes)))
             scores = run_passes(self._runtime.coarse_logits, inputs, passes, window, frame.size)
             if not scores.is_finite():
                 raise InputError(f"The model's output for {frame.name} is not finite. Use the precision fp32.")
             return Result(frame, scores, self._classes, intrinsics)
-
-    def _working_size(self, size: Size, passes: Passes) -> Size:
-        if passes.full_resolution:
-            return size
-        most = max(MOST_WORKING_PIXELS, 2 * math.prod(self.config.reference_size))
-        factor = min(math.sqrt(most / math.prod(size)), LONGEST_WORKING_SIDE / max(size))
-        if self.config.size is None and passes.limit_size and factor < 1:
-            return scaled(size, factor)
-        return fitted(size, self.config.size)

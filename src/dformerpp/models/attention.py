@@ -15,17 +15,17 @@ HEAD_WIDTH = 24
 INITIAL_TEMPERATURE = 0.24
 
 
-def _heads(tokens: Tensor) -> Tensor:
+def split_heads(tokens: Tensor) -> Tensor:
     return tokens.unflatten(-1, (-1, HEAD_WIDTH))
 
 
-def _unit(vectors: Tensor) -> Tensor:
+def unit(vectors: Tensor) -> Tensor:
     # The authors' floor of 1e-12 is zero in fp16.
     floor = max(1e-12, torch.finfo(vectors.dtype).tiny)
     return vectors * torch.linalg.vector_norm(vectors, dim=-1, keepdim=True).clamp_min(floor).reciprocal()
 
 
-def _normal(*shape: int, std: float) -> nn.Parameter:
+def normal_parameter(*shape: int, std: float) -> nn.Parameter:
     return nn.Parameter(torch.randn(shape) * std)
 
 
@@ -34,7 +34,7 @@ class Sharpener(nn.Module):
 
     def __init__(self, heads: int) -> None:
         super().__init__()
-        self.embedding = _normal(heads, HEAD_WIDTH, std=0.02)
+        self.embedding = normal_parameter(heads, HEAD_WIDTH, std=0.02)
         self.temperature = nn.Parameter(torch.full((heads, 1), math.log(math.expm1(1 / INITIAL_TEMPERATURE))))
 
     def forward(self, unit_query: Tensor, log_keys: Tensor | float) -> Tensor:
@@ -63,26 +63,26 @@ class DepthGuidedAttention(nn.Module):
         self.rgb_pooler = Pooler(rgb_width)
         self.depth_pooler = Pooler(depth_width)
         self.key_value = JointLinear(rgb_width, depth_width, 2 * rgb_width)
-        self.window_bias = _normal(heads, 9, std=0.0004)
-        self.window_tokens = _normal(heads, HEAD_WIDTH, 9, std=0.02)
+        self.window_bias = normal_parameter(heads, 9, std=0.0004)
+        self.window_tokens = normal_parameter(heads, HEAD_WIDTH, 9, std=0.02)
         self.window_offset = nn.Parameter(torch.zeros(heads, 9))
         self.position_bias: nn.Module = PositionBias(heads, bias_width)
 
     def forward(self, rgb: Tensor, depth: Tensor, geometry: Geometry) -> Tensor:
-        rgb_query = _unit(_heads(self.rgb_query(rgb)))
-        depth_query = _unit(_heads(self.depth_query(depth)))
+        rgb_query = unit(split_heads(self.rgb_query(rgb)))
+        depth_query = unit(split_heads(self.depth_query(depth)))
         query = self.rgb_sharpener(rgb_query, geometry.log_keys)
         query = query + self.depth_sharpener(depth_query, geometry.log_keys)
         pooled = self.rgb_pooler(rgb, geometry), self.depth_pooler(depth, geometry)
         (key, value), (pooled_key, pooled_value) = (
-            _heads(joint).chunk(2, -2) for joint in self.key_value((rgb, depth), pooled)
+            split_heads(joint).chunk(2, -2) for joint in self.key_value((rgb, depth), pooled)
         )
         extra = torch.einsum("byxhc,hcn->nbyxh", rgb_query, self.window_tokens)
         return depth_guided_attention(
             query,
-            _unit(key),
+            unit(key),
             value,
-            _unit(pooled_key),
+            unit(pooled_key),
             pooled_value,
             self.window_bias,
             extra + self.window_offset.T[:, None, None, None],
@@ -99,7 +99,7 @@ class FullAttention(nn.Module):
         self.position_bias: nn.Module = PositionBias(heads, bias_width)
 
     def forward(self, rgb: Tensor, depth: Tensor, geometry: Geometry) -> Tensor:
-        query, key, value = _heads(self.query_key_value((rgb, depth))[0]).chunk(3, -2)
-        query = self.rgb_sharpener(_unit(query), math.log(rgb.shape[1] * rgb.shape[2]))
-        key, value = _unit(key).flatten(1, 2), value.flatten(1, 2)
+        query, key, value = split_heads(self.query_key_value((rgb, depth))[0]).chunk(3, -2)
+        query = self.rgb_sharpener(unit(query), math.log(rgb.shape[1] * rgb.shape[2]))
+        key, value = unit(key).flatten(1, 2), value.flatten(1, 2)
         return biased_attention(query, key, value, self.position_bias(geometry)).flatten(-2)

@@ -26,6 +26,7 @@ SCORES_IN_CACHE = 640_000
 class DinoShape:
     encoder: str
     """timm's name for the architecture."""
+    token_width: int
     width: int
     blocks: int
     mlp_ratio: int = 2
@@ -48,7 +49,7 @@ class DinoDFormerPP(SegmentationModel):
         for left_empty in encoder.cls_token, encoder.pos_embed:
             nn.init.zeros_(left_empty)
         self.encoder: Any = encoder
-        self.head = DinoHead(shape, len(LAYERS) * encoder.embed_dim, num_classes, reference_size, drop_path)
+        self.head = DinoHead(shape, len(LAYERS) * shape.token_width, num_classes, reference_size, drop_path)
 
     def tokens(self, rgb: Tensor) -> Tensor:
         """(batch, rows, columns, channels) features of the colour alone, so they can be cached."""

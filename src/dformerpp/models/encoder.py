@@ -3,14 +3,15 @@
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
+from dformerpp.models.ablated_attention import AblatedAttention
 from dformerpp.models.attention import DepthGuidedAttention, FullAttention
 from dformerpp.models.geometry import Geometry, Grid, geometry
-from dformerpp.models.layers import Embedding, FeedForward, Linear, Size, as_tokens
+from dformerpp.models.layers import BlockList, Embedding, FeedForward, Linear, Size, add_branch, as_tokens
 from dformerpp.models.position import FrozenPositionBias, PositionBias
+from dformerpp.models.streams import RGBDEncoder
+from dformerpp.models.variants import RELEASED, Variant
 
 STRIDES = (4, 8, 16, 32)
 POOLED_STRIDE = 32
@@ -29,18 +30,15 @@ class Update(nn.Module):
 
     def __init__(self, attention_width: int, width: int, mlp_ratio: int, drop_path: float) -> None:
         super().__init__()
-        self.project = Linear(attention_width, width)
+        self.project = Linear(attention_width, width) if attention_width else None
         self.mlp = FeedForward(width, mlp_ratio)
         self.drop_path = drop_path
 
     def forward(self, tokens: Tensor, attended: Tensor) -> Tensor:
-        tokens = self._add(tokens, self.project(attended))
-        return self._add(tokens, self.mlp(tokens))
-
-    def _add(self, tokens: Tensor, branch: Tensor) -> Tensor:
-        if not (self.training and self.drop_path):
-            return tokens + branch
-        return torch.addcmul(tokens, branch, F.dropout(branch.new_ones(len(branch), 1, 1, 1), self.drop_path))
+        drop_path = self.drop_path * self.training
+        if self.project is not None:
+            tokens = add_branch(tokens, self.project(attended), drop_path)
+        return add_branch(tokens, self.mlp(tokens), drop_path)
 
 
 class Block(nn.Module):
@@ -53,14 +51,24 @@ class Block(nn.Module):
         *,
         full_attention: bool = False,
         updates_depth: bool = True,
+        fuses: bool = True,
+        variant: Variant = RELEASED,
     ) -> None:
+        """Without `fuses`, the streams do not meet: colour attends alone, and depth has only its MLP."""
         super().__init__()
-        depth_width = width // 2
+        depth_width = variant.depth_channels(width)
+        widths = width, depth_width * fuses, bias_width
         self.rgb_norm = nn.LayerNorm(width, eps=1e-6)
-        self.depth_norm = nn.LayerNorm(depth_width, eps=1e-6)
-        self.attention = (FullAttention if full_attention else DepthGuidedAttention)(width, depth_width, bias_width)
+        self.depth_norm = nn.LayerNorm(depth_width, eps=1e-6) if fuses else nn.Identity()
+        self.attention: nn.Module
+        if full_attention:
+            self.attention = FullAttention(*widths)
+        elif fuses and not variant.changes().keys() & {"window", "attention", "softmax"}:
+            self.attention = DepthGuidedAttention(*widths)
+        else:
+            self.attention = AblatedAttention(*widths, variant)
         self.rgb_update = Update(width, width, mlp_ratio, drop_path)
-        self.depth_update = Update(width, depth_width, mlp_ratio, drop_path) if updates_depth else None
+        self.depth_update = Update(width * fuses, depth_width, mlp_ratio, drop_path) if updates_depth else None
 
     def forward(self, rgb: Tensor, depth: Tensor, geometry: Geometry) -> tuple[Tensor, Tensor]:
         attended = self.attention(self.rgb_norm(rgb), self.depth_norm(depth), geometry)
@@ -69,22 +77,15 @@ class Block(nn.Module):
         return self.rgb_update(rgb, attended), depth
 
 
-class Blocks(nn.ModuleList):
+class Blocks(BlockList):
     """Blocks that follow each other on one map."""
 
     def __init__(self, grid: Grid, blocks: list[Block]) -> None:
         super().__init__(blocks)
         self.grid = grid
-        self.recompute = False
 
-    def forward(self, rgb: Tensor, depth: Tensor) -> tuple[Tensor, Tensor]:
-        layout = geometry(self.grid, (rgb.shape[1], rgb.shape[2]), rgb.device)
-        for block in self:
-            if self.recompute and torch.is_grad_enabled():
-                rgb, depth = checkpoint(block, rgb, depth, layout, use_reentrant=False)
-            else:
-                rgb, depth = block(rgb, depth, layout)
-        return rgb, depth
+    def forward(self, rgb: Tensor, depth: Tensor, *context: object) -> tuple[Tensor, Tensor]:
+        return super().forward(rgb, depth, geometry(self.grid, (rgb.shape[1], rgb.shape[2]), rgb.device))
 
     def freeze(self, peers: list[FrozenPositionBias]) -> None:
         """Replaces each block's bias MLP by its table, which is the same at every input size."""
@@ -95,13 +96,17 @@ class Blocks(nn.ModuleList):
 
 
 class Stage(nn.Module):
-    def __init__(self, shape: EncoderShape, index: int, reference_size: Size, drop_paths: list[float]) -> None:
+    def __init__(
+        self, shape: EncoderShape, index: int, reference_size: Size, drop_paths: list[float], variant: Variant
+    ) -> None:
         super().__init__()
         width, last = shape.widths[index], index == len(STRIDES) - 1
-        inputs = (shape.widths[index - 1], shape.widths[index - 1] // 2) if index else (3, 1)
+        depth_width, depth_ends = variant.depth_channels(width), last and variant.decoder == "rgb"
+        before = shape.widths[index - 1]
+        inputs = (before, variant.depth_channels(before)) if index else (3, variant.depth_stem_channels)
         kernel, stride = (3, 2) if index else (7, 4)
         self.rgb_embedding = Embedding(inputs[0], width, kernel, stride)
-        self.depth_embedding = Embedding(inputs[1], width // 2, kernel, stride)
+        self.depth_embedding = Embedding(inputs[1], depth_width, kernel, stride)
         blocks = [
             Block(
                 width,
@@ -109,34 +114,44 @@ class Stage(nn.Module):
                 shape.bias_width,
                 drop_path,
                 full_attention=last,
-                updates_depth=not last or number < len(drop_paths) - 1,
+                updates_depth=not depth_ends or number < len(drop_paths),
+                fuses=variant.fusion == "dense" or number == len(drop_paths),
+                variant=variant,
             )
-            for number, drop_path in enumerate(drop_paths)
+            for number, drop_path in enumerate(drop_paths, 1)
         ]
-        self.blocks = Blocks(Grid(STRIDES[index], POOLED_STRIDE // STRIDES[index], reference_size), blocks)
+        grid = Grid(STRIDES[index], POOLED_STRIDE // STRIDES[index], reference_size, 0 if last else variant.pool)
+        self.blocks = Blocks(grid, blocks)
         self.rgb_norm = nn.LayerNorm(width, eps=1e-6)
-        self.depth_norm = nn.Identity() if last else nn.LayerNorm(width // 2, eps=1e-6)
+        self.depth_norm = nn.Identity() if depth_ends else nn.LayerNorm(depth_width, eps=1e-6)
+        self.fuse = Linear(width + depth_width, width) if index and variant.decoder == "fused" else None
 
     def forward(self, rgb: Tensor, depth: Tensor) -> tuple[Tensor, Tensor]:
         rgb, depth = self.blocks(self.rgb_embedding(rgb), self.depth_embedding(depth))
         return self.rgb_norm(rgb), self.depth_norm(depth)
 
 
-class Encoder(nn.Module):
+class Encoder(RGBDEncoder):
     """Maps normalised (rgb, depth) images to channels-last colour features at strides 4, 8, 16 and 32."""
 
-    def __init__(self, shape: EncoderShape, reference_size: Size, drop_path: float = 0.0) -> None:
-        super().__init__()
-        rates = torch.linspace(0, drop_path, sum(shape.blocks)).split(shape.blocks)
-        self.widths = shape.widths
+    def __init__(
+        self, shape: EncoderShape, reference_size: Size, drop_path: float = 0.0, variant: Variant = RELEASED
+    ) -> None:
+        super().__init__(variant)
+        rates = torch.linspace(0, drop_path, sum(shape.blocks), device="cpu").split(shape.blocks)
+        self.widths = tuple(
+            width + variant.depth_channels(width) * (variant.decoder == "both") for width in shape.widths
+        )
         self.stages = nn.ModuleList(
-            Stage(shape, index, reference_size, stage_rates.tolist()) for index, stage_rates in enumerate(rates)
+            Stage(shape, index, reference_size, each.tolist(), variant) for index, each in enumerate(rates)
         )
 
-    def forward(self, rgb: Tensor, depth: Tensor) -> list[Tensor]:
-        rgb, depth = as_tokens(rgb).contiguous(), as_tokens(depth).contiguous()
-        features = []
+    def features(self, rgb: Tensor, depth: Tensor) -> list[Tensor]:
+        rgb, depth, features = as_tokens(rgb).contiguous(), as_tokens(depth).contiguous(), []
         for stage in self.stages:
             rgb, depth = stage(rgb, depth)
-            features.append(rgb)
+            if isinstance(stage.fuse, nn.Module):
+                features.append(rgb + stage.fuse(torch.cat([rgb, depth], -1)))
+            else:
+                features.append(torch.cat([rgb, depth], -1) if self.variant.decoder == "both" else rgb)
         return features

@@ -22,6 +22,11 @@ class Grid:
     stride: int
     pool: int
     reference_size: Size
+    fixed_pool: int = 0
+    """Pooled tokens a side, in place of `pool`."""
+
+    def pooled(self, length: int) -> int:
+        return self.fixed_pool or length // self.pool
 
 
 @dataclass(frozen=True)
@@ -41,10 +46,25 @@ class Geometry:
     log_keys: Tensor
     """(rows, columns, 1, 1): the log of the number of neighbours and pooled keys that each query sees."""
 
+    @property
+    def pooled_tokens(self) -> int:
+        return len(self.rows.pooling) * len(self.columns.pooling)
+
     def pool(self, tokens: Tensor) -> Tensor:
-        # As products, because MPS and several exporters only pool sizes that divide evenly.
-        pooled_rows = (self.rows.pooling @ tokens.flatten(2)).unflatten(2, tokens.shape[2:])
-        return self.columns.pooling @ pooled_rows
+        return _pool(tokens, self.rows.pooling, self.columns.pooling)
+
+
+def pool_to(tokens: Tensor, side: int) -> Tensor:
+    """Adaptive average pooling of a channels-last map."""
+    rows, columns = (
+        torch.tensor(_pooling(n, side).astype(np.float32), device=tokens.device) for n in tokens.shape[1:3]
+    )
+    return _pool(tokens, rows.to(tokens.dtype), columns.to(tokens.dtype))
+
+
+def _pool(tokens: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    # As products, because MPS and several exporters only pool sizes that divide evenly.
+    return columns @ (rows @ tokens.flatten(2)).unflatten(2, tokens.shape[2:])
 
 
 def geometry(grid: Grid, size: Size, device: torch.device) -> Geometry:
@@ -67,14 +87,14 @@ def _geometry(grid: Grid, size: Size, device: torch.device) -> Geometry:
 def _axis(grid: Grid, length: int, reference_side: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     reference = reference_side // grid.stride
     positions = np.arange(reference)
-    centres = _pooling(reference, reference // grid.pool) @ positions
+    centres = _pooling(reference, grid.pooled(reference)) @ positions
     # A bin's centre is a whole or half number; rounding removes the noise that would split equal offsets.
     halves, index = np.unique(np.rint(2 * (positions[:, None] - centres)), return_inverse=True)
     scaled = 4 * halves / (PRETRAINING_SIDE // grid.stride - 1)
     offsets = np.sign(scaled) * np.log2(1 + np.abs(scaled)) / 3
 
     index = index.reshape(reference, -1)
-    pooled = length // grid.pool
+    pooled = grid.pooled(length)
     lookup = np.zeros((length, pooled, len(offsets)), np.float32)
     queries, keys = np.ogrid[:length, :pooled]
     for query, query_weight in bilinear_taps(reference, length):

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dformerpp.models.layers import Linear, as_image, as_tokens
+from dformerpp.models.layers import Linear, as_image, as_tokens, sum_at_finest
 from dformerpp.ops import linear
 
 TRAINING_STEPS = 6
@@ -68,10 +68,7 @@ class HamburgerHead(nn.Module):
     def _squeeze(self, features: Sequence[Tensor]) -> Tensor:
         # A pointwise layer commutes with resizing, so each stage is projected at its own size.
         weights = self.squeeze.weight.split(self.input_widths, 1)
-        total, *coarser = (as_image(linear(*pair)) for pair in zip(features, weights, strict=True))
-        for image in coarser:
-            total = total + F.interpolate(image, total.shape[2:], mode="bilinear")
-        return total
+        return sum_at_finest([as_image(linear(*pair)) for pair in zip(features, weights, strict=True)])
 
     def _context(self, tokens: Tensor) -> Tensor:
         features = F.relu(self.context_in(tokens)).flatten(1, 2).to(self.bases.dtype)

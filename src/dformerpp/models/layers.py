@@ -1,6 +1,7 @@
 """Small layers on channels-last token maps, (batch, rows, columns, channels)."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +21,35 @@ def as_image(tokens: Tensor) -> Tensor:
 
 def as_tokens(image: Tensor) -> Tensor:
     return image.permute(0, 2, 3, 1)
+
+
+def add_branch(tokens: Tensor, branch: Tensor, drop_path: float) -> Tensor:
+    """A residual connection that each image skips with the probability `drop_path`."""
+    if not drop_path:
+        return tokens + branch
+    return torch.addcmul(tokens, branch, F.dropout(branch.new_ones(len(branch), 1, 1, 1), drop_path))
+
+
+def sum_at_finest(images: Sequence[Tensor]) -> Tensor:
+    """The sum of images, each resized to the size of the first."""
+    total = images[0]
+    for image in images[1:]:
+        total = total + F.interpolate(image, total.shape[2:], mode="bilinear")
+    return total
+
+
+class BlockList(nn.ModuleList):
+    """Blocks that each take and give the two streams."""
+
+    recompute = False
+
+    def forward(self, rgb: Tensor, depth: Tensor, *context: object) -> tuple[Tensor, Tensor]:
+        for block in self:
+            if self.recompute and torch.is_grad_enabled():
+                rgb, depth = checkpoint(block, rgb, depth, *context, use_reentrant=False)
+            else:
+                rgb, depth = block(rgb, depth, *context)
+        return rgb, depth
 
 
 class Linear(nn.Linear):
@@ -54,13 +84,15 @@ class JointLinear(nn.Module):
     def __init__(self, rgb_width: int, depth_width: int, outputs: int) -> None:
         super().__init__()
         self.rgb = Linear(rgb_width, outputs)
-        self.depth = Linear(depth_width, outputs)
+        self.depth = Linear(depth_width, outputs) if depth_width else None
 
-    def forward(self, *streams: tuple[Tensor, Tensor]) -> list[Tensor]:
+    def forward(self, *streams: Sequence[Tensor]) -> list[Tensor]:
         """One output for each (rgb, depth) pair."""
+        if self.depth is None:
+            return [self.rgb(pair[0]) for pair in streams]
         weight = torch.cat([self.rgb.weight, self.depth.weight], 1)
         bias = self.rgb.bias + self.depth.bias
-        return [linear(torch.cat(pair, -1), weight, bias) for pair in streams]
+        return [linear(torch.cat(list(pair), -1), weight, bias) for pair in streams]
 
 
 class Embedding(nn.Module):
@@ -76,12 +108,12 @@ class Embedding(nn.Module):
 
 
 class FeedForward(nn.Module):
-    """An MLP with a residual depthwise convolution. The released models normalise its input twice."""
+    """An MLP with a residual depthwise convolution. DFormer++ normalises its input twice."""
 
-    def __init__(self, width: int, ratio: int) -> None:
+    def __init__(self, width: int, ratio: int, *, normalise_twice: bool = True) -> None:
         super().__init__()
         hidden = width * ratio
-        self.outer_norm = nn.LayerNorm(width, eps=1e-6)
+        self.outer_norm = nn.LayerNorm(width, eps=1e-6) if normalise_twice else nn.Identity()
         self.norm = nn.LayerNorm(width, eps=1e-6)
         self.expand = Linear(width, hidden)
         self.conv = Conv(hidden, hidden, 3, groups=hidden)

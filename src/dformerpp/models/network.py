@@ -7,9 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dformerpp.models.encoder import POOLED_STRIDE, Blocks, Encoder
+from dformerpp.models.encoder import POOLED_STRIDE, Blocks
 from dformerpp.models.hamburger import HamburgerHead
+from dformerpp.models.layers import BlockList
 from dformerpp.models.position import FrozenPositionBias
+from dformerpp.models.streams import RGBDEncoder
 
 # Below this many pixels a side, the first stage has no pooled token.
 SMALLEST_SIDE = 29
@@ -31,7 +33,7 @@ class SegmentationModel(nn.Module, ABC):
     def recompute_activations(self, enabled: bool = True) -> None:
         """Trades time for memory in training: blocks run again in the backward pass."""
         for module in self.modules():
-            if isinstance(module, Blocks):
+            if isinstance(module, BlockList):
                 module.recompute = enabled
 
     def freeze(self, autocast_to: torch.dtype = torch.float32) -> Self:
@@ -48,7 +50,7 @@ class SegmentationModel(nn.Module, ABC):
 
 
 class DFormerPP(SegmentationModel):
-    def __init__(self, encoder: Encoder, head: HamburgerHead) -> None:
+    def __init__(self, encoder: RGBDEncoder, head: HamburgerHead) -> None:
         super().__init__()
         self.encoder = encoder
         self.head = head
@@ -57,4 +59,4 @@ class DFormerPP(SegmentationModel):
         if min(rgb.shape[2:]) < SMALLEST_SIDE:
             size = [max(side, POOLED_STRIDE) for side in rgb.shape[2:]]
             rgb, depth = F.interpolate(torch.cat([rgb, depth], 1), size, mode="bilinear").split([3, 1], 1)
-        return self.head(self.encoder(rgb, depth)[1:])
+        return self.head(self.encoder(rgb, depth)[-3:])

@@ -56,6 +56,9 @@ class Preprocessor(nn.Module):
 
     def forward(self, rgb: Tensor, depth: Tensor, kind: DepthKind = "metric") -> tuple[Tensor, Tensor]:
         """Encodes whole frames: RGB (batch, 3, H, W) from 0 to 255, and float32 depth (batch, 1, H, W)."""
+        return self.colour(rgb), self.depth(depth, kind)
+
+    def depth(self, depth: Tensor, kind: DepthKind) -> Tensor:
         valid = depth.isfinite()
         if kind == "metric":
             valid = valid & (depth > 0)
@@ -66,7 +69,7 @@ class Preprocessor(nn.Module):
             depth = _fill_holes(scaled, valid)
         else:
             depth = (self._grey(depth, valid, kind) / 255 - GREY_MEAN) / GREY_STD
-        return self.colour(rgb), depth
+        return depth
 
     def colour(self, rgb: Tensor) -> Tensor:
         ordered = rgb.flip(1) if self.settings.channel_order == "bgr" else rgb
@@ -112,6 +115,8 @@ def _centre(values: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
 
 def _fill_holes(values: Tensor, valid: Tensor) -> Tensor:
     """Fills each hole from the finest level of an image pyramid that has data near it. No data gives zeros."""
+    if valid.is_cpu and not torch.compiler.is_compiling() and valid.all():  # on a GPU, asking would make it wait
+        return values
     mask = valid.float()
     pyramid = [torch.cat([values * mask, mask], 1)]
     while max(pyramid[-1].shape[2:]) > 1:

@@ -26,22 +26,22 @@ def depth_guided_attention(
     window_extra: Tensor,
     position_bias: SeparableBias,
 ) -> Tensor:
-    """Attends to the 3x3 neighbours and to all pooled tokens under one softmax.
+    """Attends to the neighbours in a window and to all pooled tokens under one softmax.
 
     Args:
         query, key, value: (batch, rows, columns, heads, channels). Scores are plain dot products.
         pooled_key, pooled_value: (batch, pooled rows, pooled columns, heads, channels).
-        window_bias: (heads, 9), added to the neighbours' scores.
-        window_extra: (9, batch, rows, columns, heads), added to the neighbours' weights after the softmax.
+        window_bias: (heads, cells of the window), added to the neighbours' scores.
+        window_extra: (cells, batch, rows, columns, heads), added to the neighbours' weights after the softmax.
         position_bias: added to the pooled keys' scores.
 
     Returns:
         The weighted values, shaped like `value`.
     """
-    dtype, channels = value.dtype, value.shape[-1]
+    dtype, channels, window = value.dtype, value.shape[-1], math.isqrt(window_bias.shape[1])
     query = query.to(dtype)
-    outside = ~window_inside(query.shape[1], query.shape[2], query.device)
-    scores = window_scores(query, key.to(dtype)) + window_bias.T[:, None, None, None]
+    outside = ~window_inside(query.shape[1], query.shape[2], query.device, window)
+    scores = window_scores(query, key.to(dtype), window) + window_bias.T[:, None, None, None]
     scores = scores.masked_fill(outside, -math.inf)
     window_score = scores.logsumexp(0)
 

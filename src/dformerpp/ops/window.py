@@ -1,11 +1,12 @@
-"""Products between each token and its 3x3 neighbours, without unfolding them.
+"""Products between each token and its neighbours in a square window, without unfolding them.
 
-Maps are (batch, rows, columns, heads, channels). Per-neighbour numbers are (9, batch, rows, columns, heads),
-in row-major order of the window. Neighbours outside the map count as zero.
+Maps are (batch, rows, columns, heads, channels). Per-neighbour numbers are (cells, batch, rows, columns,
+heads), in row-major order of the window. Neighbours outside the map count as zero.
 
-The gradients are written out because autograd would allocate a zeroed map for each of the nine views.
+The gradients are written out because autograd would allocate a zeroed map for each of the views.
 """
 
+import math
 from itertools import product
 from typing import Any
 
@@ -14,21 +15,25 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def _bordered(tokens: Tensor) -> Tensor:
-    return F.pad(tokens, (0, 0, 0, 0, 1, 1, 1, 1))
+def _bordered(tokens: Tensor, window: int) -> Tensor:
+    return F.pad(tokens, (0, 0, 0, 0, *[window // 2] * 4))
 
 
-def _shifts(bordered: Tensor) -> list[Tensor]:
-    rows, columns = bordered.shape[1] - 2, bordered.shape[2] - 2
-    return [bordered[:, y : y + rows, x : x + columns] for y, x in product(range(3), repeat=2)]
+def _shifts(bordered: Tensor, window: int) -> list[Tensor]:
+    rows, columns = bordered.shape[1] - window + 1, bordered.shape[2] - window + 1
+    return [bordered[:, y : y + rows, x : x + columns] for y, x in product(range(window), repeat=2)]
 
 
-def _dot(centres: Tensor, tokens: Tensor) -> Tensor:
-    return torch.stack([(centres * shift).sum(-1) for shift in _shifts(_bordered(tokens))])
+def _neighbours(tokens: Tensor, window: int) -> list[Tensor]:
+    return _shifts(_bordered(tokens, window), window)
+
+
+def _dot(centres: Tensor, tokens: Tensor, window: int) -> Tensor:
+    return torch.stack([(centres * shift).sum(-1) for shift in _neighbours(tokens, window)])
 
 
 def _gather(weights: Tensor, tokens: Tensor) -> Tensor:
-    first, *others = _shifts(_bordered(tokens))
+    first, *others = _neighbours(tokens, math.isqrt(len(weights)))
     total = first * weights[0, ..., None]
     for weight, shift in zip(weights[1:], others, strict=True):
         total.addcmul_(shift, weight[..., None])
@@ -36,23 +41,23 @@ def _gather(weights: Tensor, tokens: Tensor) -> Tensor:
 
 
 def _scatter(weights: Tensor, centres: Tensor) -> Tensor:
-    batch, rows, columns, *rest = centres.shape
-    total = centres.new_zeros(batch, rows + 2, columns + 2, *rest)
-    for weight, shift in zip(weights, _shifts(total), strict=True):
+    (batch, rows, columns, *rest), window = centres.shape, math.isqrt(len(weights))
+    shifts = _shifts(centres.new_zeros(batch, rows + window - 1, columns + window - 1, *rest), window)
+    for weight, shift in zip(weights, shifts, strict=True):
         shift.addcmul_(centres, weight[..., None])
-    return total[:, 1:-1, 1:-1]
+    return shifts[len(shifts) // 2]
 
 
 class _Scores(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, window: int) -> Tensor:
         ctx.save_for_backward(query, key)
-        return _dot(query, key)
+        return _dot(query, key, window)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, None]:
         query, key = ctx.saved_tensors
-        return _gather(grads[0], key), _scatter(grads[0], query)
+        return _gather(grads[0], key), _scatter(grads[0], query), None
 
 
 class _Sum(torch.autograd.Function):
@@ -64,19 +69,19 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor]:
         weights, value = ctx.saved_tensors
-        return _dot(grads[0], value), _scatter(weights, grads[0])
+        return _dot(grads[0], value, math.isqrt(len(weights))), _scatter(weights, grads[0])
 
 
-def window_scores(query: Tensor, key: Tensor) -> Tensor:
-    """Each query's dot product with its nine neighbouring keys."""
-    return _Scores.apply(query, key)
+def window_scores(query: Tensor, key: Tensor, window: int = 3) -> Tensor:
+    """Each query's dot product with its neighbouring keys."""
+    return _Scores.apply(query, key, window)
 
 
 def window_sum(weights: Tensor, value: Tensor) -> Tensor:
-    """The weighted sum of each token's nine neighbouring values."""
+    """The weighted sum of each token's neighbouring values."""
     return _Sum.apply(weights, value)
 
 
-def window_inside(rows: int, columns: int, device: torch.device) -> Tensor:
-    """Which neighbours lie inside the map: booleans of shape (9, 1, rows, columns, 1)."""
-    return torch.stack(_shifts(_bordered(torch.ones(1, rows, columns, 1, 1, device=device))))[..., 0] > 0
+def window_inside(rows: int, columns: int, device: torch.device, window: int = 3) -> Tensor:
+    """Which neighbours lie inside the map: booleans of shape (cells, 1, rows, columns, 1)."""
+    return torch.stack(_neighbours(torch.ones(1, rows, columns, 1, 1, device=device), window))[..., 0] > 0

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 from dformerpp.console import log, progress
 from dformerpp.devices import tensor_float32
 from dformerpp.errors import InputError
-from dformerpp.processes import on_stop_signal
+from dformerpp.processes import on_stop_signal, summed
 from dformerpp.training.objectives import Objective
 from dformerpp.training.optimizers import create_optimizer, learning_rate
 from dformerpp.training.plan import loader_workers
@@ -31,13 +31,7 @@ LOGGED_POINTS = 200
 
 class Loop:
     def __init__(self, fabric: Fabric, objective: Objective, samples: Dataset[Any], run: Run, state: State) -> None:
-        self.fabric, self.objective, self.samples, self.run, self.state = (
-            fabric,
-            objective,
-            samples,
-            run,
-            state,
-        )
+        self.fabric, self.objective, self.samples, self.run, self.state = fabric, objective, samples, run, state
         self.plan, self.settings = state.plan, state.plan.settings
         if fabric.world_size > 1 and fabric.device.type == "cuda":
             nn.SyncBatchNorm.convert_sync_batchnorm(objective)
@@ -47,6 +41,8 @@ class Loop:
             optimizer.load_state_dict(state.optimizer)
             fabric.strategy.precision.load_state_dict(state.scaler)
         self.module, self.optimizer = fabric.setup(objective, optimizer)
+        average = (state.average or state.model) if self.settings.ema else {}
+        self.average = {key: value.to(fabric.device, copy=True) for key, value in average.items()}
         self.stop_requested = False
         self.saved_at = time.monotonic()
 
@@ -74,7 +70,7 @@ class Loop:
                     state.unlogged_losses.clear()
                     board.log_metrics(metrics, state.step)
                 overdue = time.monotonic() - self.saved_at > 60 * self.settings.save_minutes
-                stopping, overdue = (count > 0 for count in self._sum(self.stop_requested, overdue))
+                stopping, overdue = (count > 0 for count in summed([self.stop_requested, overdue], self.fabric))
                 if validating or overdue or stopping:
                     self._save()
                 if stopping:
@@ -104,7 +100,7 @@ class Loop:
         fabric, settings = self.fabric, self.settings
         seeds = np.random.SeedSequence([settings.seed, MODEL_STREAM, self.state.step, fabric.global_rank])
         torch.manual_seed(int(seeds.generate_state(1)[0]))
-        terms = max(self._sum(self.objective.terms(*batch))[0], 1)
+        terms = max(summed([self.objective.terms(*batch)], fabric)[0], 1)
         parts = list(zip(*(tensor.tensor_split(settings.accumulate) for tensor in batch), strict=True))
         total = torch.zeros((), device=fabric.device)
         for number, part in enumerate(parts, 1):
@@ -113,7 +109,7 @@ class Loop:
                 fabric.backward(share * fabric.world_size)  # DDP averages the processes' gradients
             total += share.detach()
 
-        loss = self._sum(total.item())[0]
+        loss = summed([total.item()], fabric)[0]
         if settings.clip:
             norm = fabric.clip_gradients(self.module, self.optimizer, max_norm=settings.clip, error_if_nonfinite=False)
         else:
@@ -130,23 +126,30 @@ class Loop:
             group["lr"] = lr * group["lr_share"]
         self.optimizer.step()
         self.optimizer.zero_grad()
+        if self.average:
+            self._average()
         return loss
 
-    def _sum(self, *numbers: float) -> list[float]:
-        """Each number summed over the processes."""
-        if self.fabric.world_size == 1:
-            return list(numbers)
-        summed = torch.tensor(numbers, dtype=torch.float64, device=self.fabric.device)
-        torch.distributed.all_reduce(summed)
-        return summed.tolist()
+    def _average(self) -> None:
+        """Moves the running average of the weights. Early on it forgets faster, or it would hold the first ones."""
+        decay = min(self.settings.ema, (1 + self.state.step) / (10 + self.state.step))
+        tensors = self.plan.config.own_tensors(self.objective.model)
+        floats = [key for key, value in tensors.items() if value.is_floating_point()]
+        torch._foreach_lerp_([self.average[key] for key in floats], [tensors[key] for key in floats], 1 - decay)
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {key: value.cpu() for key, value in self.plan.config.own_tensors(self.objective.model).items()}
 
     def _weights(self) -> Weights:
-        tensors = {key: value.cpu() for key, value in self.plan.config.own_tensors(self.objective.model).items()}
+        tensors = self._tensors() | {key: value.cpu() for key, value in self.average.items()}
         return Weights(str(self.run.folder), self.plan.config, tensors, self.plan.provenance)
 
     def _validate(self) -> dict[str, float]:
         if self.fabric.world_size > 1:
-            for buffer in self.objective.buffers():  # on a CPU, each process has its own BatchNorm statistics
+            for buffer in (
+                *self.objective.buffers(),
+                *self.average.values(),
+            ):  # on a CPU, each process has its own BatchNorm statistics
                 torch.distributed.broadcast(buffer, 0)
         weights = self._weights()
         metrics = self.objective.validate(weights, self.fabric)
@@ -164,7 +167,9 @@ class Loop:
             # The state goes last. A crash before it only makes the resumed run write the same weights again.
             weights = self._weights()
             weights.save(self.run.folder / LAST)
-            self.state.model = weights.tensors
+            self.state.model, self.state.average = (
+                (self._tensors(), weights.tensors) if self.average else (weights.tensors, {})
+            )
             self.state.optimizer = self.optimizer.state_dict()
             self.state.scaler = self.fabric.strategy.precision.state_dict()
             self.run.save(self.state)

@@ -58,3 +58,10 @@ def segmentation_loss(
         misses = (1 - 2 * overlap / (predicted + true).clamp_min(1)) * (true > 0)
         total = total + dice * (pixels * misses.sum(1) / (true > 0).sum(1).clamp_min(1)).sum()
     return total
+
+
+def teaching_loss(logits: Tensor, teachers: Tensor, seen: Tensor) -> Tensor:
+    """Each image's mean divergence from the teacher's probabilities, over the (batch, rows, columns) `seen` cells."""
+    ours, theirs = (each.float().permute(0, 2, 3, 1).log_softmax(-1) for each in (logits, teachers))
+    divergence = F.kl_div(ours, theirs, reduction="none", log_target=True).sum(-1)
+    return (divergence * seen).sum((1, 2)) / seen.sum((1, 2)).clamp_min(1)

@@ -1,34 +1,48 @@
 """What the loop minimises, and how it judges the result. The loop knows no more about a task than this."""
 
+import copy
 from abc import ABC, abstractmethod
+from typing import ClassVar
 
 import torch
+import torch.nn.functional as F
 from lightning_fabric import Fabric
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
 
-from dformerpp.data.dataset import Dataset
+from dformerpp.console import progress
+from dformerpp.data.dataset import Dataset as DatasetFolder
 from dformerpp.data.labels import IGNORED
 from dformerpp.evaluation.scoring import score
 from dformerpp.inference.segmenter import Segmenter
 from dformerpp.inference.token_cache import TokenCache
 from dformerpp.models import SegmentationModel
 from dformerpp.models.dino import DinoDFormerPP
-from dformerpp.training.losses import segmentation_loss
-from dformerpp.training.plan import Plan
+from dformerpp.processes import summed
+from dformerpp.training.losses import segmentation_loss, teaching_loss
+from dformerpp.training.photo_samples import UNREADABLE, CentreCrops
+from dformerpp.training.plan import Plan, loader_workers
+from dformerpp.training.samples import Samples
+from dformerpp.training.teachers import Teacher
 from dformerpp.weights.format import Weights
+
+Batch = tuple[Tensor, ...]
+VALIDATION_BATCH = 32
 
 
 class Objective(nn.Module, ABC):
-    model: nn.Module
-    """The part that is saved as the weights."""
+    def __init__(self, model: nn.Module, plan: Plan) -> None:
+        """`model` is the part that is saved as the weights."""
+        super().__init__()
+        self.model, self.plan, self.settings = model, plan, plan.settings
 
     @abstractmethod
     def forward(self, *batch: Tensor) -> Tensor:
         """The loss, summed. The loop divides by `terms` of the global batch, however that is split up."""
 
-    @abstractmethod
     def terms(self, *batch: Tensor) -> int:
         """How many terms the sum has."""
+        return len(batch[0])
 
     @abstractmethod
     def validate(self, weights: Weights, fabric: Fabric) -> dict[str, float]:
@@ -38,23 +52,29 @@ class Objective(nn.Module, ABC):
 class Segmentation(Objective):
     model: SegmentationModel
 
-    def __init__(self, model: SegmentationModel, dataset: Dataset, plan: Plan, cache: TokenCache | None) -> None:
-        super().__init__()
-        self.model, self.dataset, self.cache = model, dataset, cache
-        self.val, self.settings = plan.val, plan.settings
+    def __init__(
+        self,
+        model: SegmentationModel,
+        dataset: DatasetFolder,
+        plan: Plan,
+        cache: TokenCache | None,
+        teacher: Teacher | None = None,
+    ) -> None:
+        super().__init__(model, plan)
+        self.dataset, self.cache, self.teacher = dataset, cache, teacher
         self.class_weights: Tensor | None
         self.register_buffer("class_weights", torch.tensor(plan.class_weights) if plan.class_weights else None)
 
     def forward(self, *batch: Tensor) -> Tensor:
-        """Takes inputs, labels and, from a token cache, the encoder's tokens."""
-        inputs, labels, *tokens = batch
+        """Takes what `Samples` gives and, from a token cache, the encoder's tokens."""
+        inputs, labels, frames, views, *tokens = batch
         rgb, depth = inputs[:, :3], inputs[:, 3:]
         if tokens:
             assert isinstance(self.model, DinoDFormerPP)
             logits = self.model.decode(tokens[0], rgb, depth)
         else:
             logits = self.model.coarse_logits(rgb, depth)
-        return segmentation_loss(
+        loss = segmentation_loss(
             logits,
             labels,
             coarse=self.settings.coarse_loss,
@@ -62,14 +82,96 @@ class Segmentation(Objective):
             smoothing=self.settings.smoothing or 0,
             class_weights=self.class_weights,
         )
+        if self.teacher is None:
+            return loss
+        targets = self.teacher.targets([self.plan.train[index] for index in frames.tolist()], views, logits.shape[2:])
+        taught = teaching_loss(logits, *targets) * (labels != IGNORED).sum((1, 2))
+        return loss.lerp(taught.sum(), self.settings.teacher_share)
 
     def terms(self, *batch: Tensor) -> int:
         return int((batch[1] != IGNORED).count_nonzero())
 
     def validate(self, weights: Weights, fabric: Fabric) -> dict[str, float]:
-        if not self.val:
+        if not (val := self.plan.val):
             return {}
         # Through a Segmenter, so that this is the score that `evaluate` gives the saved weights.
         segmenter = Segmenter(weights, fabric.device, token_cache=self.cache)
-        scores = score(segmenter, self.dataset, self.val, "val", rank=fabric.global_rank, processes=fabric.world_size)
+        scores = score(segmenter, self.dataset, val, "val", rank=fabric.global_rank, processes=fabric.world_size)
         return {"val_miou": scores.miou, "val_pixel_accuracy": scores.pixel_accuracy}
+
+
+class _Pretraining(Objective):
+    """Validates by averaging a few numbers over samples."""
+
+    METRICS: ClassVar[tuple[str, ...]]
+
+    def __init__(self, model: nn.Module, plan: Plan, held_out: Dataset[Batch], count: int) -> None:
+        super().__init__(model, plan)
+        self.held_out, self.count = held_out, count
+
+    @abstractmethod
+    def _judge(self, model: nn.Module, *batch: Tensor) -> list[Tensor]:
+        """How many samples count, then the sum of each metric over them."""
+
+    @torch.no_grad()
+    def validate(self, weights: Weights, fabric: Fabric) -> dict[str, float]:
+        if not self.count:
+            return {}
+        model = copy.deepcopy(self.model).eval()
+        model.load_state_dict(weights.tensors)
+        mine = torch.arange(self.count)[fabric.global_rank :: fabric.world_size].split(VALIDATION_BATCH)
+        batches = [batch.tolist() for batch in mine if len(batch)]
+        loader = DataLoader(
+            self.held_out, batch_sampler=batches, num_workers=loader_workers(self.settings, fabric.device)
+        )
+        totals = [0.0] * (1 + len(self.METRICS))
+        with fabric.autocast(), progress("Validating", len(batches)) as advance:
+            for batch in loader:
+                sums = self._judge(model, *(tensor.to(fabric.device) for tensor in batch))
+                totals = [total + float(part) for total, part in zip(totals, sums, strict=True)]
+                advance()
+        count, *totals = summed(totals, fabric)
+        return {name: 100 * total / max(count, 1) for name, total in zip(self.METRICS, totals, strict=True)}
+
+
+class Classification(_Pretraining):
+    METRICS = ("val_top1", "val_top5")
+
+    def __init__(self, model: nn.Module, plan: Plan, held_out: CentreCrops) -> None:
+        super().__init__(model, plan, held_out, len(held_out.photos))
+
+    def forward(self, *batch: Tensor) -> Tensor:
+        inputs, classes, shares = batch
+        logits = self.model(inputs[:, :3], inputs[:, 3:]).float()
+        targets = torch.zeros_like(logits).scatter_add(1, classes, torch.stack([shares, 1 - shares], 1))
+        return F.cross_entropy(logits, targets, reduction="sum", label_smoothing=self.settings.smoothing or 0)
+
+    def _judge(self, model: nn.Module, *batch: Tensor) -> list[Tensor]:
+        inputs, classes = batch
+        logits = model(inputs[:, :3], inputs[:, 3:])
+        hits = logits.topk(min(5, logits.shape[1])).indices == classes[:, None]
+        return [(classes != UNREADABLE).sum(), hits[:, 0].sum(), hits.sum()]
+
+
+class Distillation(_Pretraining):
+    METRICS = ("val_similarity",)
+
+    def __init__(self, model: nn.Module, plan: Plan, held_out: Samples, teacher: Teacher) -> None:
+        super().__init__(model, plan, held_out, len(plan.val))
+        self.teacher = teacher
+
+    def forward(self, *batch: Tensor) -> Tensor:
+        return (1 - self._similarity(self.model, self.plan.train, *batch)).sum()
+
+    def _judge(self, model: nn.Module, *batch: Tensor) -> list[Tensor]:
+        similarity = self._similarity(model, self.plan.val, *batch)
+        return [torch.tensor(len(similarity)), similarity.sum()]
+
+    def _similarity(self, model: nn.Module, names: tuple[str, ...], *batch: Tensor) -> Tensor:
+        """Each image's mean cosine between the student's tokens and the teacher's."""
+        inputs, _, frames, views = batch
+        tokens = model(inputs[:, :3], inputs[:, 3:]).float()
+        targets, seen = self.teacher.targets([names[index] for index in frames.tolist()], views, tokens.shape[2:])
+        ours, theirs = tokens.permute(0, 2, 3, 1), F.normalize(targets.permute(0, 2, 3, 1), dim=-1)
+        cosines = (ours * theirs).sum(-1) / torch.linalg.vector_norm(ours, dim=-1).clamp_min(1e-6)
+        return (cosines * seen).sum((1, 2)) / seen.sum((1, 2)).clamp_min(1)

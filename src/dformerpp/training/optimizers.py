@@ -25,6 +25,8 @@ def learning_rate(settings: Settings, step: int) -> float:
     warmup = round(settings.warmup * settings.steps)
     if step < warmup:
         return settings.lr * (step + 1) / warmup
+    if settings.schedule == "cosine":
+        return settings.lr * (1 + math.cos(math.pi * step / settings.steps)) / 2
     return settings.lr * math.pow(1 - step / settings.steps, settings.decay_power)
 
 

@@ -17,7 +17,8 @@ from dformerpp.files import replacing, write_text
 from dformerpp.training.plan import Plan
 from dformerpp.weights.format import check_version
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Format 1 is all segmentation, and has no `average`."""
 
 
 @dataclass
@@ -28,6 +29,8 @@ class State:
     history: list[dict[str, float]] = field(default_factory=list)
     unlogged_losses: list[float] = field(default_factory=list)
     model: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    average: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    """The running average of `model`, with the setting `ema`."""
     optimizer: dict[str, Any] = field(default_factory=dict)
     scaler: dict[str, Any] = field(default_factory=dict)
 
@@ -71,7 +74,7 @@ class Run:
         torch.save(vars(state) | {"format_version": FORMAT_VERSION, "plan": plan}, packed)
         with replacing(self.state_file) as file:
             file.write(packed.getbuffer())
-        settings = {key: value for key, value in plan["settings"].items() if value is not None}
+        settings = state.plan.settings.as_recipe(state.plan.objective)
         write_text(self.folder / "settings.yaml", yaml.safe_dump(settings, sort_keys=False, default_flow_style=None))
         if state.plan.val:
             write_text(self.folder / "val.txt", "".join(f"{name}\n" for name in state.plan.val))

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dformerpp.console import log, progress
-from dformerpp.data.augmentation import View
+from dformerpp.data.augmentation import View, jittered
 from dformerpp.data.dataset import Dataset
 from dformerpp.data.frames import Frame, fitted
 from dformerpp.data.sensor import degraded
@@ -26,9 +27,11 @@ from dformerpp.models import Preprocessor
 from dformerpp.training.settings import Settings
 from dformerpp.weights.format import Config
 
-ORDER_STREAM, VIEW_STREAM, MODEL_STREAM, FIXED_VIEW_STREAM = range(4)
+ORDER_STREAM, VIEW_STREAM, MODEL_STREAM, FIXED_VIEW_STREAM, MIXING_STREAM, COLOUR_STREAM = range(6)
 BYTES_PER_PIXEL = 3 + 4 + 2  # colour, depth and label
 CPU = torch.device("cpu")
+Item = TypeVar("Item")
+Made = TypeVar("Made")
 
 
 def steps_per_epoch(frames: int, batch_size: int) -> int:
@@ -36,9 +39,25 @@ def steps_per_epoch(frames: int, batch_size: int) -> int:
     return frames // batch_size + 1
 
 
+class Order:
+    """Which frame each sample shows: all of them in every epoch, shuffled anew."""
+
+    def __init__(self, frames: int, settings: Settings) -> None:
+        self.frames, self.seed = frames, settings.seed
+        self.epoch_length = steps_per_epoch(frames, settings.batch_size) * settings.batch_size
+        self._latest = -1, np.zeros(0)
+
+    def frame_at(self, position: int) -> int:
+        (epoch, offset), latest = divmod(position, self.epoch_length), self._latest
+        if latest[0] != epoch:
+            rng = np.random.default_rng([self.seed, ORDER_STREAM, epoch])
+            latest = self._latest = epoch, rng.permutation(np.resize(rng.permutation(self.frames), self.epoch_length))
+        return int(latest[1][offset])
+
+
 @dataclass
 class Samples(torch.utils.data.Dataset[tuple[Tensor, ...]]):
-    """Augmented (4, H, W) inputs and (H, W) class numbers."""
+    """Augmented (4, H, W) inputs, (H, W) class numbers, the index of the frame, and `View.transform`."""
 
     dataset: Dataset
     names: Sequence[str]
@@ -47,10 +66,10 @@ class Samples(torch.utils.data.Dataset[tuple[Tensor, ...]]):
     cache_bytes: int = 0
     """Room for decoded frames, which saves reading them in every epoch."""
     _cache: dict[int, Frame] = field(default_factory=dict)
-    _order: tuple[int, np.ndarray] | None = None
 
     def __post_init__(self) -> None:
         self._preprocessor = Preprocessor(self.config.preprocessing)
+        self._order = Order(len(self.names), self.settings)
 
     def __getitems__(self, positions: Sequence[int]) -> list[tuple[Tensor, ...]]:
         return side_by_side(self.__getitem__, positions)
@@ -59,10 +78,14 @@ class Samples(torch.utils.data.Dataset[tuple[Tensor, ...]]):
         frame, view, rng = self._draw(position)
         if rng.random() < self.settings.sensor_noise:
             frame = replace(frame, depth=degraded(frame.depth, rng))
+        return self._seen(self._order.frame_at(position), frame, view)
+
+    def _seen(self, index: int, frame: Frame, view: View) -> tuple[Tensor, ...]:
         # Depth is encoded before it is cropped, because the encodings depend on the whole frame.
-        inputs = frame.encoded(self._preprocessor)[0].permute(1, 2, 0).contiguous().numpy()
-        assert frame.labels is not None
-        return torch.from_numpy(view.of_image(inputs)).permute(2, 0, 1), torch.from_numpy(view.of_labels(frame.labels))
+        inputs = view.of_image(frame.encoded(self._preprocessor)[0].permute(1, 2, 0).contiguous().numpy())
+        labels = np.zeros(0, np.int16) if frame.labels is None else view.of_labels(frame.labels)
+        transform = torch.from_numpy(view.transform())
+        return torch.from_numpy(inputs).permute(2, 0, 1), torch.from_numpy(labels), torch.tensor(index), transform
 
     def colour(self, position: int) -> Tensor:
         """The first three channels of a sample, without the work on its depth."""
@@ -74,15 +97,18 @@ class Samples(torch.utils.data.Dataset[tuple[Tensor, ...]]):
     def _draw(self, position: int) -> tuple[Frame, View, np.random.Generator]:
         settings, (index, number) = self.settings, self.view_at(position)
         frame, rng = self._frame(index), np.random.default_rng([settings.seed, VIEW_STREAM, position])
+        if settings.jitter:  # a fixed view keeps its colours, or its tokens could not be cached
+            view_key = [position] if number is None else [index, number]
+            colours = np.random.default_rng([settings.seed, COLOUR_STREAM, *view_key])
+            frame = replace(frame, rgb=jittered(frame.rgb, settings.jitter, colours))
         if number is None:
             return frame, View.draw(rng, frame.size, self.config.reference_size, settings.scales, settings.flip), rng
         return frame, self._fixed_view(index, frame, number), rng
 
     def view_at(self, position: int) -> tuple[int, int | None]:
         """The frame of a sample and, where each frame has only so many views, which of them."""
-        index, views = self.frame_at(position), self.settings.views
-        epoch = position // self.settings.batch_size // steps_per_epoch(len(self.names), self.settings.batch_size)
-        return index, (epoch + index) % views if views else None
+        index, views = self._order.frame_at(position), self.settings.views
+        return index, (position // self._order.epoch_length + index) % views if views else None
 
     def _fixed_view(self, index: int, frame: Frame, number: int) -> View:
         """First the frame as it is, then flipped. A view is the same in every run with this seed."""
@@ -91,16 +117,6 @@ class Samples(torch.utils.data.Dataset[tuple[Tensor, ...]]):
         scales = [1] if number < plain_views else settings.scales
         view = View.draw(rng, frame.size, self.config.reference_size, scales, flip=False)
         return replace(view, flip=settings.flip and number % 2 == 1)
-
-    def frame_at(self, position: int) -> int:
-        frames, batch_size = len(self.names), self.settings.batch_size
-        length = steps_per_epoch(frames, batch_size) * batch_size
-        epoch, offset = divmod(position, length)
-        order = self._order
-        if order is None or order[0] != epoch:
-            rng = np.random.default_rng([self.settings.seed, ORDER_STREAM, epoch])
-            order = self._order = epoch, rng.permutation(np.resize(rng.permutation(frames), length))
-        return int(order[1][offset])
 
     def _frame(self, index: int) -> Frame:
         if index in self._cache:
@@ -113,9 +129,17 @@ class Samples(torch.utils.data.Dataset[tuple[Tensor, ...]]):
         return frame
 
 
+class WholeFrames(Samples):
+    """Frame n without augmentation, for validation."""
+
+    def __getitem__(self, position: int) -> tuple[Tensor, ...]:
+        frame = self._frame(position)
+        return self._seen(position, frame, View(False, frame.size, (0, 0), self.config.reference_size))
+
+
 @dataclass
 class WithTokens(torch.utils.data.Dataset[tuple[Tensor, ...]]):
-    """Samples with the frozen encoder's tokens as a third part."""
+    """Samples with the frozen encoder's tokens as a last part."""
 
     samples: Samples
     runtime: TorchRuntime
@@ -124,8 +148,8 @@ class WithTokens(torch.utils.data.Dataset[tuple[Tensor, ...]]):
         return side_by_side(self.__getitem__, positions)
 
     def __getitem__(self, position: int) -> tuple[Tensor, ...]:
-        inputs, labels = self.samples[position]
-        return inputs, labels, self.runtime.tokens(inputs[None, :3])[0]
+        sample = self.samples[position]
+        return *sample, self.runtime.tokens(sample[0][None, :3])[0]
 
     def fill(self, positions: Iterable[int], rank: int, processes: int, training_seconds: float) -> None:
         """Encodes each view that `positions` will need, so that the steps then all take the same time."""
@@ -142,6 +166,6 @@ class WithTokens(torch.utils.data.Dataset[tuple[Tensor, ...]]):
                 advance()
 
 
-def side_by_side(make: Callable[[int], tuple[Tensor, ...]], positions: Sequence[int]) -> list[tuple[Tensor, ...]]:
-    with one_thread_a_frame(CPU) as threads, ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(make, positions))
+def side_by_side(make: Callable[[Item], Made], items: Sequence[Item], device: torch.device = CPU) -> list[Made]:
+    with one_thread_a_frame(device) as threads, ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(make, items))

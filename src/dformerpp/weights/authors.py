@@ -15,7 +15,9 @@ from dformerpp.data.dataset import read_description
 from dformerpp.data.images import existing_file
 from dformerpp.errors import InputError
 from dformerpp.files import StrPath, is_vacant
-from dformerpp.models.sizes import PAPER_MODELS
+from dformerpp.models.dformer import DFormerShape
+from dformerpp.models.encoder import EncoderShape
+from dformerpp.models.sizes import CONFERENCE_MODELS, PAPER_MODELS
 from dformerpp.schema import format_size
 from dformerpp.weights.authors_keys import our_key, our_shape
 from dformerpp.weights.format import Config, Weights
@@ -37,6 +39,12 @@ ASSUMPTIONS = {
 WRAPPERS = ("state_dict_ema", "state_dict", "model")
 # The classifier, and the last depth update, which only pretraining uses.
 PRETRAINING_ONLY = r"(head|pred|aux_head)\.|encoder\.stages\.3\.(depth_norm|blocks\.{last}\.depth_update)\."
+# Norms that the released DFormer checkpoints hold, and that no layer applies.
+NEVER_USED = r"^(module\.)?(backbone\.)?norm[0-3]\."
+SHAPES: dict[str, EncoderShape | DFormerShape] = {
+    **{name: shape.encoder for name, shape in PAPER_MODELS.items()},
+    **CONFERENCE_MODELS,
+}
 
 
 def import_checkpoint(
@@ -74,11 +82,13 @@ def import_checkpoint(
 
 def read_checkpoint(path: Path, given: Mapping[str, Any] | None = None) -> Weights:
     theirs = _unpickle(path)
+    if any("downsample_layers." in name for name in theirs):
+        theirs = {name: value for name, value in theirs.items() if not re.search(NEVER_USED, name)}
     tensors = {(key := our_key(name)): our_shape(key, value) for name, value in theirs.items()}
     model = _recognise(tensors, path)
     count = len(tensors.get("head.classifier.weight", ()))
     if not any("decode_head." in name for name in theirs):
-        unused = re.compile(PRETRAINING_ONLY.format(last=PAPER_MODELS[model].encoder.blocks[-1] - 1))
+        unused = re.compile(PRETRAINING_ONLY.format(last=SHAPES[model].blocks[-1] - 1))
         tensors = {key: value for key, value in tensors.items() if not unused.match(key)}
     elif not count:
         raise InputError(f"{path} has a segmentation head but no classifier. Use the file as it was saved.")
@@ -95,8 +105,11 @@ def read_checkpoint(path: Path, given: Mapping[str, Any] | None = None) -> Weigh
             "its preprocessing. Convert it with `dformerpp import`, giving --classes, --reference-size, "
             "--channel-order and --depth-encoding."
         )
+    depth_stems = (f"encoder.stages.0.depth_embedding.{layer}.weight" for layer in ("conv", "0"))
+    colour_only = any(tensors[key].shape[1:2] == (3,) for key in depth_stems if key in tensors)
     values = {
         "model": model,
+        "variant": {"inputs": "rgb" if colour_only else "rgbd"},
         "reference_size": settings["reference_size"],
         "labels": settings["classes"],
         "preprocessing": {key: settings[key] for key in ("channel_order", "depth_encoding")},
@@ -133,9 +146,9 @@ def _unpickle(path: Path) -> dict[str, Tensor]:
 
 def _recognise(tensors: Mapping[str, Tensor], path: Path) -> str:
     stages = [f"encoder.stages.{stage}." for stage in range(4)]
-    widths = tuple(len(tensors.get(f"{stage}rgb_embedding.conv.weight", ())) for stage in stages)
+    widths = tuple(len(tensors.get(f"{stage}blocks.0.rgb_norm.weight", ())) for stage in stages)
     blocks = tuple(len({key.split(".")[4] for key in tensors if key.startswith(f"{stage}blocks.")}) for stage in stages)
-    for name, shape in PAPER_MODELS.items():
-        if (shape.encoder.widths, shape.encoder.blocks) == (widths, blocks):
+    for name, shape in SHAPES.items():
+        if (shape.widths, shape.blocks) == (widths, blocks):
             return name
-    raise InputError(f"{path} is not a DFormer++ checkpoint of a known size. Use one of Tiny, Small or Base.")
+    raise InputError(f"{path} is not a DFormer or DFormer++ checkpoint of a known size. Use one of the released sizes.")

@@ -26,7 +26,28 @@ _BLOCK = (
     (r"attn\.cpb_fc1\.", "attention.position_bias.hidden."),
     (r"attn\.cpb_fc2\.", "attention.position_bias.output."),
 )
+_CONFERENCE_BLOCK = (
+    (r"attn\.norm(_e)?\.", "{stream}_norm."),
+    (r"attn\.l\.", "rgb_guide."),
+    (r"attn\.conv\.", "rgb_gate.conv."),
+    (r"attn\.a\.", "rgb_gate.mix."),
+    (r"attn\.q\.", "rgb_gate.values."),
+    (r"attn\.e_fore\.", "depth_guide."),
+    (r"attn\.e_conv\.", "depth_gate.conv."),
+    (r"attn\.e_back\.", "depth_gate.mix."),
+    (r"attn\.q_cut\.", "depth_gate.values."),
+    (r"attn\.short_cut_linear\.", "awareness.query."),
+    (r"attn\.kv\.", "awareness.key_value."),
+    (r"layer_scale_1(_e)?$", "{stream}_update.project_scale"),
+    (r"layer_scale_2(_e)?$", "{stream}_update.mlp_scale"),
+    *((theirs.replace("mlp(_e)?", "mlp(_e)?2?"), ours) for theirs, ours in _BLOCK if "_update." in ours),
+)
 _RULES = (
+    (r"downsample_layers(_e)?\.(?P<index>\d)\.", "encoder.stages.{stage}.{stream}_embedding."),
+    *(
+        (rf"stages\.(?P<index>\d)\.(?P<block>\d+)\.{theirs}", "encoder.stages.{stage}.blocks.{block}." + ours)
+        for theirs, ours in _CONFERENCE_BLOCK
+    ),
     (r"patch_embed(_e)?(?P<stage>\d)\.proj\.", "encoder.stages.{stage}.{stream}_embedding.conv."),
     (r"patch_embed(_e)?(?P<stage>\d)\.norm\.", "encoder.stages.{stage}.{stream}_embedding.norm."),
     (r"norm(_e)?(?P<stage>\d)\.", "encoder.stages.{stage}.{stream}_norm."),
@@ -52,7 +73,8 @@ def our_key(key: str) -> str:
         if match := re.match(theirs, key):
             groups = match.groupdict()
             stream = "depth" if "_e" in match.groups() else "rgb"
-            start = ours.format(stream=stream, stage=int(groups.get("stage", 0)) - 1, block=groups.get("block"))
+            stage = groups.get("index") or int(groups.get("stage", 0)) - 1  # DFormer counts from 0, DFormer++ from 1
+            start = ours.format(stream=stream, stage=stage, block=groups.get("block"))
             return start + key[match.end() :]
     return key
 

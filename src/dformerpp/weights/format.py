@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from dformerpp.data.labels import Classes
 from dformerpp.errors import InputError, listing
 from dformerpp.files import replacing, write_text
-from dformerpp.models import Preprocessing, SegmentationModel, create_model
+from dformerpp.models import Preprocessing, SegmentationModel, Variant, create_model
 from dformerpp.schema import Schema, SizeField
 from dformerpp.weights.encoders import PretrainedEncoder
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Format 1 has no `variant`."""
 CONFIG, TENSORS, FRAMES = "config.json", "model.safetensors", "frames.json"
 
 
@@ -34,10 +35,13 @@ class Config(Schema):
     """None for a pretrained encoder, which has no head."""
     encoder: PretrainedEncoder | None = None
     """Where the encoder's tensors come from, if they are not among these."""
+    variant: Variant = Variant()
 
     def create_model(self, drop_path: float = 0.0) -> SegmentationModel:
         classes = len(self.labels.names) if self.labels else 1
-        model = create_model(self.model, classes, reference_size=self.reference_size, drop_path=drop_path)
+        model = create_model(
+            self.model, classes, reference_size=self.reference_size, drop_path=drop_path, **self.variant.changes()
+        )
         if self.encoder:
             model.encoder.load_state_dict(self.encoder.load())
         return model
@@ -103,7 +107,8 @@ class Weights:
             file.write(safetensors.torch.save({key: value.contiguous() for key, value in self.tensors.items()}))
         if self.provenance.trained:
             write_text(folder / FRAMES, self.provenance.model_dump_json())
-        write_text(folder / CONFIG, self.config.model_dump_json(indent=2) + "\n")  # last: it marks the folder whole
+        config = self.config.model_copy(update={"format_version": FORMAT_VERSION})
+        write_text(folder / CONFIG, config.model_dump_json(indent=2) + "\n")  # last: it marks the folder whole
 
 
 def check_version(stored: Mapping[str, Any], newest: int, path: Path) -> None:

@@ -1,4 +1,5 @@
 # The authors' fine-tuning on NYU Depth v2.
+objective: segment
 needs_init: true
 epochs: 500
 batch_size: 8
@@ -21,3 +22,4 @@ by_model:
   dformerpp-tiny: {drop_path: 0.2}
   dformerpp-small: {drop_path: 0.35}
   dformerpp-base: {drop_path: 0.4}
+  dformer-large: {drop_path: 0.15}

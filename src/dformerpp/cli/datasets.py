@@ -1,0 +1,86 @@
+"""The commands that make and inspect data."""
+
+import json
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import dformerpp
+from dformerpp.cli.options import (
+    Dataset,
+    DepthUnit,
+    Device,
+    Devices,
+    Estimator,
+    Json,
+)
+from dformerpp.cli.printing import is_main_process, print_dataset_report
+
+
+def prepare(
+    name: Annotated[str, Argument(help="labelme or coco.")],
+    source: Annotated[Path, Argument(help="The folder with the annotations and their images.")],
+    out: Annotated[Path, Option(help="A new dataset folder.")],
+    depth: Annotated[Path | None, Option(help="The depth folder. By default depth/, in or beside SOURCE.")] = None,
+    depth_unit: DepthUnit = None,
+    ignore_unlabelled: Annotated[
+        bool, Option("--ignore-unlabelled", help="Pixels outside every region are ignored, and not background.")
+    ] = False,
+) -> None:
+    """Convert annotations into a dataset folder."""
+    dformerpp.prepare(name, source, out, depth=depth, depth_unit=depth_unit, ignore_unlabelled=ignore_unlabelled)
+    print(f"Dataset: {out}  Next: dformerpp check {shlex.quote(str(out))}")
+
+
+def check(
+    dataset: Dataset,
+    out: Annotated[Path, Option(help="The folder for the contact sheet.")] = Path(),
+    as_json: Json = False,
+) -> None:
+    """Find every fault in a dataset folder. The exit status is 1 if there is one."""
+    report = dformerpp.check(dataset, out)
+    if as_json:
+        print(json.dumps(report.as_dict(), indent=2))
+    else:
+        print_dataset_report(report, dataset)
+    raise typer.Exit(1 if report.faults else 0)
+
+
+def estimate_depth(
+    images: Annotated[Path, Argument(help="A photo, or a folder of them at any depth.")],
+    out: Annotated[Path, Option(help="The folder for the maps. The same command resumes in it.")],
+    estimator: Estimator = None,
+    estimator_output: Annotated[
+        str | None, Option(help="inverse or metric: what it predicts. By default from its architecture.")
+    ] = None,
+    batch_size: Annotated[int | None, Option(help="By default 16 on a GPU, and 1 on a CPU.")] = None,
+    shard: Annotated[str, Option(help="2/8 does the second of eight parts.")] = "1/1",
+    device: Device = "auto",
+    devices: Devices = 1,
+) -> None:
+    """Estimate depth for photos that have none."""
+    dformerpp.estimate_depth(
+        images,
+        out,
+        estimator=estimator,
+        estimator_output=estimator_output,
+        batch_size=batch_size,
+        shard=shard,
+        device=device,
+        devices=devices,
+    )
+    if is_main_process():
+        print(f"Depth: {out}")
+
+
+def render(
+    out: Annotated[Path, Option(help="A new dataset folder.")],
+    frames: int = 2000,
+    size: str = "240x320",
+    seed: int = 0,
+) -> None:
+    """Render labelled scenes, for synthetic pretraining."""
+    print(f"Dataset: {dformerpp.render(out, frames, size=size, seed=seed)}")

@@ -1,0 +1,112 @@
+"""The commands that use weights."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import dformerpp
+from dformerpp.cli.options import (
+    Dataset,
+    DepthUnit,
+    Device,
+    Devices,
+    Estimator,
+    Json,
+    Precision,
+    Weights,
+)
+from dformerpp.cli.printing import is_main_process, print_scores
+
+
+def predict(
+    rgb: Annotated[Path, Argument(help="A colour image, or a folder of them.")],
+    out: Annotated[Path, Option(help="The folder for <stem>.png (labels) and <stem>_overlay.jpg.")],
+    depth: Annotated[Path | None, Argument(help="Its depth, or a folder of depth with the same names.")] = None,
+    weights: Weights = None,
+    depth_unit: DepthUnit = None,
+    intrinsics: Annotated[
+        str | None,
+        Option(metavar="FX,FY,CX,CY", help="Also write <stem>.ply, the labelled points. It needs --depth-unit."),
+    ] = None,
+    confidence: Annotated[bool, Option("--confidence", help="Also write <stem>_confidence.png.")] = False,
+    tile: Annotated[bool, Option("--tile", help="Work at full resolution, window by window.")] = False,
+    estimate_depth: Annotated[bool, Option("--estimate-depth", help="Estimate the depth, in place of DEPTH.")] = False,
+    estimator: Estimator = None,
+    device: Device = "auto",
+    precision: Precision = "auto",
+    overwrite: Annotated[bool, Option("--overwrite", help="Also replace files that dformerpp did not write.")] = False,
+) -> None:
+    """Label a frame, or a folder of frames."""
+    written = dformerpp.predict(
+        rgb,
+        depth,
+        out=out,
+        weights=weights,
+        depth_unit=depth_unit,
+        intrinsics=intrinsics,
+        confidence=confidence,
+        tile=tile,
+        estimate_depth=estimator or estimate_depth,
+        device=device,
+        precision=precision,
+        overwrite=overwrite,
+    )
+    print(f"Labelled {len(written)} frame{'s' * (len(written) > 1)}: {written[0] if len(written) == 1 else out}")
+
+
+def evaluate(
+    dataset: Dataset,
+    weights: Weights = None,
+    split: Annotated[str | None, Option(help="train, val, test or all. By default test if listed, else val.")] = None,
+    protocol: Annotated[str, Option(help="single, multiscale, sliding, tiled, paper or paper-sliding.")] = "single",
+    limit: Annotated[int | None, Option(help="Score only the first so many frames.")] = None,
+    out: Annotated[Path | None, Option(help="A folder for report.html, scores.json and a CSV.")] = None,
+    as_json: Json = False,
+    device: Device = "auto",
+    devices: Devices = 1,
+    precision: Precision = "auto",
+) -> None:
+    """Score weights on a dataset: mIoU, accuracy and IoU per class."""
+    scores = dformerpp.evaluate(
+        dataset,
+        weights,
+        split=split,
+        protocol=protocol,
+        limit=limit,
+        out=out,
+        device=device,
+        devices=devices,
+        precision=precision,
+    )
+    if not is_main_process():
+        return
+    if as_json:
+        print(json.dumps(scores.as_dict(), indent=2))
+        return
+    print_scores(scores)
+    print(f"Report: {out / 'report.html'}" if out else "For a report with pictures, add --out DIR.")
+
+
+def import_checkpoint(
+    checkpoint: Annotated[Path, Argument(help="One of the authors' .pth or .pth.tar files.")],
+    out: Annotated[Path, Option(help="A new weights folder.")],
+    classes: Annotated[Path | None, Option(help="A dataset.yaml with the checkpoint's classes.")] = None,
+    reference_size: Annotated[str | None, Option(help="The training crop, such as 480x640.")] = None,
+    channel_order: Annotated[str | None, Option(help="rgb or bgr.")] = None,
+    depth_encoding: Annotated[str | None, Option(help="nyu-grey, sun-grey or linear-grey.")] = None,
+) -> None:
+    """Convert a checkpoint of the authors' code.
+
+    Those for NYU Depth v2, SUN RGB-D and pretraining work as they are. Any other needs all four settings.
+    """
+    dformerpp.import_checkpoint(
+        checkpoint,
+        out,
+        classes=classes,
+        reference_size=reference_size,
+        channel_order=channel_order,
+        depth_encoding=depth_encoding,
+    )
+    print(f"Weights: {out}")

@@ -1,0 +1,79 @@
+"""Depth-guided attention in the forms that the paper compares it with. Written plainly, and not for speed."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dformerpp.models.attention import HEAD_WIDTH, Pooler, Sharpener, normal_parameter, split_heads, unit
+from dformerpp.models.geometry import Geometry
+from dformerpp.models.layers import JointLinear, Linear
+from dformerpp.models.position import PositionBias
+from dformerpp.models.variants import Variant
+from dformerpp.ops import biased_attention, depth_guided_attention
+from dformerpp.ops.window import window_inside, window_scores, window_sum
+
+
+class AblatedAttention(nn.Module):
+    """It has the released layer's parameters under their names, less those that its variant has no use for."""
+
+    def __init__(self, rgb_width: int, depth_width: int, bias_width: int, variant: Variant) -> None:
+        """With a `depth_width` of zero, depth has no part in it."""
+        super().__init__()
+        heads, cells, self.variant = rgb_width // HEAD_WIDTH, variant.window**2, variant
+        self.has_window, self.has_pool = variant.attention != "global", variant.attention != "local"
+        self.as_written = variant.softmax == "separate"
+        self.streams = {"rgb": rgb_width} | ({"depth": depth_width} if depth_width else {})
+        for stream, width in self.streams.items():
+            self.add_module(f"{stream}_query", Linear(width, rgb_width))
+            if not self.as_written:
+                self.add_module(f"{stream}_sharpener", Sharpener(heads))
+            if self.has_pool:
+                self.add_module(f"{stream}_pooler", Pooler(width))
+        self.key_value = JointLinear(rgb_width, depth_width, 2 * rgb_width)
+        if self.has_window:
+            self.window_bias = normal_parameter(heads, cells, std=0.0004)
+        if self.has_window and not self.as_written:
+            self.window_tokens = normal_parameter(heads, HEAD_WIDTH, cells, std=0.02)
+            self.window_offset = nn.Parameter(torch.zeros(heads, cells))
+        if self.has_pool:
+            self.position_bias: nn.Module = PositionBias(heads, bias_width)
+
+    def forward(self, rgb: Tensor, depth: Tensor, geometry: Geometry) -> Tensor:
+        inside = window_inside(rgb.shape[1], rgb.shape[2], rgb.device, self.variant.window)
+        keys_seen = inside.sum(0)[0, ..., None] * self.has_window + geometry.pooled_tokens * self.has_pool
+        inputs = dict(zip(self.streams, (rgb, depth), strict=False))
+        queries = [split_heads(self._part(stream, "query")(tokens)) for stream, tokens in inputs.items()]
+        if self.as_written:
+            query, extra = torch.stack(queries).sum(0) / math.sqrt(HEAD_WIDTH), None
+        else:
+            pairs = zip(self.streams, queries, strict=True)
+            query = torch.stack([self._part(s, "sharpener")(unit(q), keys_seen.log()) for s, q in pairs]).sum(0)
+            extra = self._extra(unit(queries[0])) if self.has_window else None
+
+        if self.has_window:
+            key, value = self._keys_and_values(list(inputs.values()))
+        if self.has_pool:
+            pooled = self._keys_and_values([self._part(s, "pooler")(tokens, geometry) for s, tokens in inputs.items()])
+            bias = self.position_bias(geometry)
+            if extra is not None:
+                return depth_guided_attention(query, key, value, *pooled, self.window_bias, extra, bias).flatten(-2)
+            distant = biased_attention(query, pooled[0].flatten(1, 2), pooled[1].flatten(1, 2), bias)
+            if not self.has_window:
+                return distant.flatten(-2)
+        scores = window_scores(query.to(key.dtype), key, self.variant.window) + self.window_bias.T[:, None, None, None]
+        weights = F.softmax(scores.masked_fill(~inside, -math.inf), 0)
+        near = window_sum((weights if extra is None else weights + extra).to(value.dtype), value)
+        return (near + distant if self.has_pool else near).flatten(-2)
+
+    def _part(self, stream: str, name: str) -> nn.Module:
+        return self.get_submodule(f"{stream}_{name}")
+
+    def _extra(self, unit_query: Tensor) -> Tensor:
+        extra = torch.einsum("byxhc,hcn->nbyxh", unit_query, self.window_tokens)
+        return extra + self.window_offset.T[:, None, None, None]
+
+    def _keys_and_values(self, streams: list[Tensor]) -> tuple[Tensor, Tensor]:
+        key, value = split_heads(self.key_value(streams)[0]).chunk(2, -2)
+        return key if self.as_written else unit(key), value

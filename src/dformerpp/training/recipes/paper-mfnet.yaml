@@ -1,0 +1,3 @@
+# MFNet, colour and thermal, with CMX's settings.
+extends: paper-nyu
+depth_encoding: linear-grey
