@@ -94,3 +94,26 @@ def test_the_demo_goes_from_nothing_to_overlays(tmp_path):
     assert (len(scores.frame_accuracy), scores.trained_frames) == (2, 0)
     assert (tmp_path / "evaluation/report.html").exists()
     assert len(list((tmp_path / "predictions").glob("*_overlay.jpg"))) == 4
+
+
+def test_models_lists_costs(cli):
+    status, stdout, _ = cli("models", "dformerpp-nano", "--set", "decoder=rgb", "--size", "64x64")
+    assert (status, "1,451,567" in stdout) == (0, True)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "robustness {scenes} --weights {run} --fault shift --level 5 --limit 1",
+        "features {scenes}/RGB/00000.png {scenes}/Depth/00000.png --weights {run}",
+        "predictions {scenes} --weights {run} --weights {run}/last --limit 1",
+        "statistics {scenes} {run} {run}/last --limit 1",
+        "cost {scenes} --weights {run} --limit 1",
+    ],
+)
+def test_each_analysis_writes_its_picture(line, cli, run, scenes, tmp_path):
+    status, stdout, _ = cli(
+        "analyze", *(word.format(scenes=scenes, run=run) for word in line.split()), "--out", tmp_path
+    )
+    assert (status, stdout.splitlines()[-1]) == (0, f"Picture: {tmp_path / line.split()[0]}.png")
+    assert Image.open(tmp_path / f"{line.split()[0]}.png").width > 400

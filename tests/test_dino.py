@@ -23,6 +23,7 @@ from dformerpp.models.dino import DinoDFormerPP
 from dformerpp.models.surfaces import FOCAL_LENGTH, surface_features
 from dformerpp.models.upsampling import GuidedUpsampler
 from dformerpp.training.loop import Loop
+from dformerpp.training.settings import read_recipe
 from dformerpp.weights import sources
 from support import agreement, assert_same_weights, command, relative_error, tensors_of
 
@@ -99,6 +100,8 @@ def test_the_defaults_are_the_bundled_weights(dino_run, scenes, tmp_path, monkey
     assert agreement(*predictions) == 1
     dformerpp.train(scenes, tmp_path / "run", settings={"steps": 1}, device="cpu")
     assert f"Training {SMALL} from nyu-small" in said()
+    chosen = read_recipe(tmp_path / "run/settings.yaml")
+    assert (chosen.lr, chosen.token_dropout, chosen.drop_path) == (6e-4, 0.5, 0.5)  # for few frames
 
 
 def test_the_bundled_weights_are_whole_small_and_pinned():

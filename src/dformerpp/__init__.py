@@ -13,6 +13,11 @@ _HOMES = {
     "PointCloud": "inference.point_cloud",
     "Result": "inference.result",
     "Segmenter": "inference.segmenter",
+    "analyze_cost": "analysis.comparison",
+    "analyze_features": "analysis.activations",
+    "analyze_predictions": "analysis.comparison",
+    "analyze_robustness": "analysis.robustness",
+    "analyze_statistics": "analysis.activations",
     "check": "checking.api",
     "create_model": "models",
     "demo": "walkthrough",
@@ -21,6 +26,7 @@ _HOMES = {
     "import_checkpoint": "weights.authors",
     "list_models": "models",
     "load_model": "weights.sources",
+    "model_costs": "analysis.cost",
     "predict": "inference.folders",
     "prepare": "preparation.api",
     "pretrain": "training.api",
@@ -31,6 +37,12 @@ _HOMES = {
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
+    from dformerpp.analysis.activations import analyze_features as analyze_features
+    from dformerpp.analysis.activations import analyze_statistics as analyze_statistics
+    from dformerpp.analysis.comparison import analyze_cost as analyze_cost
+    from dformerpp.analysis.comparison import analyze_predictions as analyze_predictions
+    from dformerpp.analysis.cost import model_costs as model_costs
+    from dformerpp.analysis.robustness import analyze_robustness as analyze_robustness
     from dformerpp.checking.api import check as check
     from dformerpp.data.scenes import render as render
     from dformerpp.errors import InputError as InputError

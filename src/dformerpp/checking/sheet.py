@@ -10,7 +10,7 @@ from dformerpp.data.dataset import Dataset
 from dformerpp.data.frames import Frame, scaled
 from dformerpp.data.labels import IGNORED
 from dformerpp.data.registration import depth_edges
-from dformerpp.data.survey import evenly
+from dformerpp.data.splits import evenly
 from dformerpp.errors import InputError
 from dformerpp.files import replacing
 from dformerpp.inference import drawing

@@ -6,7 +6,7 @@ import typer
 from typer import Option
 
 import dformerpp
-from dformerpp.cli import datasets, learning, using
+from dformerpp.cli import analysis, datasets, learning, using
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -39,4 +39,6 @@ app.command()(using.evaluate)
 app.command()(datasets.estimate_depth)
 app.command()(datasets.render)
 app.command()(learning.pretrain)
+app.command()(analysis.models)
+app.add_typer(analysis.analyze, name="analyze")
 app.command("import")(using.import_checkpoint)

@@ -21,17 +21,28 @@ from dformerpp.cli.printing import is_main_process, print_dataset_report
 
 
 def prepare(
-    name: Annotated[str, Argument(help="labelme or coco.")],
-    source: Annotated[Path, Argument(help="The folder with the annotations and their images.")],
+    name: Annotated[
+        str, Argument(help="labelme, coco, nyu, sunrgbd, stanford, cityscapes, mfnet, kitti360, ade20k or scenenet.")
+    ],
+    source: Annotated[Path, Argument(help="The unpacked download, or the annotations and their images.")],
     out: Annotated[Path, Option(help="A new dataset folder.")],
     depth: Annotated[Path | None, Option(help="The depth folder. By default depth/, in or beside SOURCE.")] = None,
     depth_unit: DepthUnit = None,
     ignore_unlabelled: Annotated[
         bool, Option("--ignore-unlabelled", help="Pixels outside every region are ignored, and not background.")
     ] = False,
+    skip_missing: Annotated[bool, Option("--skip-missing", help="Take a benchmark's partial download.")] = False,
 ) -> None:
-    """Convert annotations into a dataset folder."""
-    dformerpp.prepare(name, source, out, depth=depth, depth_unit=depth_unit, ignore_unlabelled=ignore_unlabelled)
+    """Convert annotations, or a benchmark's download, into a dataset folder."""
+    dformerpp.prepare(
+        name,
+        source,
+        out,
+        depth=depth,
+        depth_unit=depth_unit,
+        ignore_unlabelled=ignore_unlabelled,
+        skip_missing=skip_missing,
+    )
     print(f"Dataset: {out}  Next: dformerpp check {shlex.quote(str(out))}")
 
 

@@ -18,6 +18,9 @@ DepthUnit = Annotated[
 Estimator = Annotated[
     str | None, Option(help="A transformers depth model, by hub name or folder. By default Depth Anything V2 Small.")
 ]
+Split = Annotated[str | None, Option(help="train, val, test or all. By default test if listed, else val.")]
+Protocol = Annotated[str, Option(help="single, multiscale, sliding, tiled, paper or paper-sliding.")]
+Limit = Annotated[int | None, Option(help="Score only the first so many frames.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.")]
 Devices = Annotated[int, Option(help="The number of processes. Under torchrun or srun, theirs is used.")]

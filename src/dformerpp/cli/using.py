@@ -14,7 +14,10 @@ from dformerpp.cli.options import (
     Devices,
     Estimator,
     Json,
+    Limit,
     Precision,
+    Protocol,
+    Split,
     Weights,
 )
 from dformerpp.cli.printing import is_main_process, print_scores
@@ -59,9 +62,9 @@ def predict(
 def evaluate(
     dataset: Dataset,
     weights: Weights = None,
-    split: Annotated[str | None, Option(help="train, val, test or all. By default test if listed, else val.")] = None,
-    protocol: Annotated[str, Option(help="single, multiscale, sliding, tiled, paper or paper-sliding.")] = "single",
-    limit: Annotated[int | None, Option(help="Score only the first so many frames.")] = None,
+    split: Split = None,
+    protocol: Protocol = "single",
+    limit: Limit = None,
     out: Annotated[Path | None, Option(help="A folder for report.html, scores.json and a CSV.")] = None,
     as_json: Json = False,
     device: Device = "auto",

@@ -124,6 +124,10 @@ class Classes(Schema):
         return Image.fromarray(unpack_colours(values) if self.coloured else values)
 
 
+BY_COLOUR = Classes(classes={"#000000": "any"})
+"""Makes `read_mask` read colours, whichever they are."""
+
+
 @dataclass(frozen=True)
 class Mask:
     """A label file as runs of one value. They are long, so this is far quicker to count and look up than pixels."""
@@ -167,7 +171,7 @@ def read_mask(path: Path, classes: Classes | None = None) -> Mask:
                     f"{path} is a colour mask, but the classes in dataset.yaml are numbers. "
                     'Key them by colour, as in "#804080": road.'
                 )
-            return read_mask(path, Classes(classes={"#000000": "any"}))
+            return read_mask(path, BY_COLOUR)
     flat = stored.ravel()
     starts = np.flatnonzero(np.concatenate([[True], flat[1:] != flat[:-1]]))
     values, runs = np.unique(flat[starts], return_inverse=True)

@@ -42,9 +42,12 @@ class Photos:
         self.ends.append(len(self.paths))
         self.classes.append(number)
 
+    def files(self, index: int) -> list[str]:
+        return os.fsdecode(bytes(self.paths[self.ends[index] : self.ends[index + 1]])).split("\0")
+
     def read(self, index: int) -> tuple[Image.Image, Depth | None]:
         """The depth covers the photo, but may have any shape: some estimators' maps are square."""
-        photo, depth = os.fsdecode(bytes(self.paths[self.ends[index] : self.ends[index + 1]])).split("\0")
+        photo, depth = self.files(index)
         pixels, orientation = read_colour(self.root / photo)
         colour = Image.fromarray(upright(as_rgb8(pixels), orientation))
         if self.depth_root is None:

@@ -1,7 +1,7 @@
 """Split lists, and holding out validation frames where there is no list of them."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from dformerpp.data.images import IMAGE_SUFFIXES
 from dformerpp.data.pairing import natural_order, normal_name
 from dformerpp.errors import InputError, listing
+from dformerpp.files import Item
 
 SPLITS = ("train", "val", "test")
 MOST_HELD_OUT_RUNS = 8
@@ -61,6 +62,12 @@ def _path_named(path: str, frames: Collection[str]) -> str | None:
             if name in frames:
                 return name
     return None
+
+
+def evenly(items: Sequence[Item], count: int) -> list[Item]:
+    """Up to `count` of `items`, spread over them all."""
+    count = min(count, len(items))
+    return [items[(2 * number + 1) * len(items) // (2 * count)] for number in range(count)]
 
 
 def hold_out(class_pixels: Mapping[str, np.ndarray], share: float) -> list[str]:

@@ -18,6 +18,7 @@ from dformerpp.data.frames import Frame, fitted
 from dformerpp.data.images import Size, read_colour
 from dformerpp.data.labels import Mask, format_value, read_mask, stray_message
 from dformerpp.data.registration import WORKING_SIZE, Offset, edge_pair, measure_offset
+from dformerpp.data.splits import evenly
 from dformerpp.errors import InputError, listing
 from dformerpp.files import READING_THREADS, read_ahead
 
@@ -240,12 +241,6 @@ class Survey:
             if groups:
                 files = [self.dataset.colour_files[name] for names in groups for name in names]
                 self.findings.warn(message.format(listing(listing(names, 3, " = ") for names in groups)), files)
-
-
-def evenly(names: Sequence[str], count: int) -> list[str]:
-    """Up to `count` of `names`, spread over them all."""
-    count = min(count, len(names))
-    return [names[(2 * number + 1) * len(names) // (2 * count)] for number in range(count)]
 
 
 def verify(dataset: Dataset, names: Sequence[str]) -> Survey:

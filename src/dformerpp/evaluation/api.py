@@ -53,8 +53,6 @@ def evaluate(
     quieten_other_processes()
     if protocol not in PROTOCOLS:
         raise InputError(unknown("protocol", protocol, PROTOCOLS))
-    if limit is not None and limit < 1:
-        raise InputError(f"The limit is {limit}. Use 1 or more frames.")
     folder = None if out is None else Path(out)
     if folder and not is_vacant(folder):
         taken = [folder / name for name in (REPORT, SCORES, CLASSES) if (folder / name).exists()]
@@ -62,20 +60,29 @@ def evaluate(
             raise InputError(f"{taken[0]} is not from an earlier evaluation. Write to another folder.")
     chosen_device = pick_device(device)
     loaded = load_weights(weights)
-    data = Dataset(dataset, needs_depth=loaded.config.variant.inputs != "rgb")
-    check_modality(data.depth_unit == "raw", loaded.config.preprocessing.raw, data.root)
-    if difference := loaded.require_classes().difference(data.classes):
-        raise InputError(
-            f"The classes of the weights {loaded.source} and of {data.root} differ: {difference}. "
-            "Correct dataset.yaml, or train on this dataset."
-        )
-    split, names = _frames(data, loaded, split)
-    data.require_files(names[:limit])
-
-    job = _Evaluation(data, loaded, names[:limit], split, protocol, precision, folder)
+    data, split, names = frames_to_score(dataset, loaded, split, limit)
+    job = _Evaluation(data, loaded, names, split, protocol, precision, folder)
     if process_count(devices, chosen_device) == 1:
         return job.run(chosen_device)
     return launch(job.run_with, chosen_device, devices, "fp32")
+
+
+def frames_to_score(
+    dataset: StrPath, weights: Weights, split: str | None, limit: int | None
+) -> tuple[Dataset, str, list[str]]:
+    """Opens a dataset that must suit the weights, and gives the split's name and frames."""
+    if limit is not None and limit < 1:
+        raise InputError(f"The limit is {limit}. Use 1 or more frames.")
+    data = Dataset(dataset, needs_depth=weights.config.variant.inputs != "rgb")
+    check_modality(data.depth_unit == "raw", weights.config.preprocessing.raw, data.root)
+    if difference := weights.require_classes().difference(data.classes):
+        raise InputError(
+            f"The classes of the weights {weights.source} and of {data.root} differ: {difference}. "
+            "Correct dataset.yaml, or train on this dataset."
+        )
+    split, names = _frames(data, weights, split)
+    data.require_files(names[:limit])
+    return data, split, names[:limit]
 
 
 def _frames(dataset: Dataset, weights: Weights, split: str | None) -> tuple[str, list[str]]:

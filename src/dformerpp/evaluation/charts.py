@@ -27,7 +27,7 @@ def curves(history: Sequence[Mapping[str, float]]) -> Image.Image:
         axes.set(title=CURVES[key], xlabel="step")
         axes.grid(alpha=0.3)
         axes.spines[["top", "right"]].set_visible(False)
-    return _rendered(figure)
+    return rendered(figure)
 
 
 def confusion(counts: np.ndarray, names: Sequence[str]) -> Image.Image:
@@ -41,10 +41,10 @@ def confusion(counts: np.ndarray, names: Sequence[str]) -> Image.Image:
         labels = [name[:24] for name in names]
         axes.set_xticks(range(len(names)), labels, rotation=90, fontsize=8, parse_math=False)
         axes.set_yticks(range(len(names)), labels, fontsize=8, parse_math=False)
-    return _rendered(figure)
+    return rendered(figure)
 
 
-def _rendered(figure: Figure) -> Image.Image:
+def rendered(figure: Figure) -> Image.Image:
     figure.set_dpi(130)
     canvas = FigureCanvasAgg(figure)
     with warnings.catch_warnings():

@@ -1,7 +1,7 @@
 """Scoring a list of frames, each exactly once, in one process or shared among several."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -30,8 +30,9 @@ def score(
     *,
     rank: int = 0,
     processes: int = 1,
+    alter: Callable[[str, Frame], Frame] = lambda _, frame: frame,
 ) -> Scores:
-    """Every process must call this, and every one gets the whole result."""
+    """Every process must call this, and every one gets the whole result. `alter` may spoil each named frame first."""
     classes = len(dataset.classes.names)
     blanks: list[str] = []
 
@@ -45,7 +46,9 @@ def score(
     confusion, accuracy = np.zeros((classes, classes), np.int64), {}
     mine = names[rank::processes]
     with one_thread_a_frame(segmenter.device) as threads, progress("Scoring", len(mine)) as advance:
-        countings = read_ahead(count, read_ahead(dataset.read, mine, READING_THREADS), threads)
+        countings = read_ahead(
+            count, read_ahead(lambda name: alter(name, dataset.read(name)), mine, READING_THREADS), threads
+        )
         for name, counting in zip(mine, countings, strict=True):
             counts = counting.result()
             confusion += counts

@@ -15,6 +15,7 @@ from torch import Tensor
 from dformerpp.files import replacing
 
 FOLDER = "DFORMERPP_CACHE"
+DEFAULT_GIGABYTES = 20
 DISK_RESERVE_BYTES = 2 << 30
 COUNTS_PER_FILL = 100
 

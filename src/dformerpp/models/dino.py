@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from dformerpp.models.encoder import Block, Blocks
 from dformerpp.models.geometry import Grid
-from dformerpp.models.layers import Conv, Linear, Size, as_tokens
+from dformerpp.models.layers import Conv, Linear, Size, as_tokens, without_autocast
 from dformerpp.models.network import SegmentationModel
 from dformerpp.models.surfaces import SURFACE_FEATURES, surface_features
 from dformerpp.models.upsampling import FACTOR, GuidedUpsampler
@@ -18,7 +18,6 @@ PATCH = 14
 POOL = 4
 SMALLEST_REFERENCE = PATCH * POOL
 LAYERS = (5, 8, 11)
-TOKEN_DROPOUT = 0.2
 SCORES_IN_CACHE = 640_000
 
 
@@ -60,12 +59,13 @@ class DinoDFormerPP(SegmentationModel):
         )
         tokens = torch.cat(layers, -1).unflatten(1, (rows, columns))
         device = rgb.device.type
-        return tokens.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else tokens
+        halved = not rgb.is_meta and torch.is_autocast_enabled(device)
+        return tokens.to(torch.get_autocast_dtype(device)) if halved else tokens
 
     def decode(self, tokens: Tensor, rgb: Tensor, depth: Tensor) -> Tensor:
         """Coarse logits. `rgb` only sharpens their edges."""
         # The head is a small part of the cost. In 16 bits, its rounding would let the depth's unit move labels.
-        with torch.autocast(tokens.device.type, enabled=False):
+        with without_autocast(tokens):
             return self.head(tokens.float(), rgb.float(), depth.float())
 
     def coarse_logits(self, rgb: Tensor, depth: Tensor) -> Tensor:
@@ -114,6 +114,7 @@ class DinoHead(nn.Module):
     ) -> None:
         super().__init__()
         width, depth_width = shape.width, shape.width // 2
+        self.token_dropout = 0.0
         self.rgb_embedding = Linear(token_width, width)
         self.rgb_norm = nn.LayerNorm(width, eps=1e-6)
         self.depth_stem = nn.Sequential(
@@ -141,7 +142,7 @@ class DinoHead(nn.Module):
         surfaces = surface_features(F.avg_pool2d(image[:, 3:], 2)).contiguous(memory_format=torch.channels_last)
         shape = self.depth_norm(as_tokens(self.depth_stem(surfaces)))
         if self.training:
-            tokens = tokens * F.dropout(tokens.new_ones(len(tokens), 1, 1, tokens.shape[-1]), TOKEN_DROPOUT)
+            tokens = tokens * F.dropout(tokens.new_ones(len(tokens), 1, 1, tokens.shape[-1]), self.token_dropout)
         colour = self.rgb_norm(self.rgb_embedding(tokens)) + self.depth_to_rgb(shape)
         mixed = self.mix(torch.cat(self.blocks(colour, shape), -1))
         return self.upsampler(self.classifier(mixed), mixed, image, surfaces)

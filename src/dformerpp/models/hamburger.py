@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dformerpp.models.layers import Linear, as_image, as_tokens, sum_at_finest
+from dformerpp.models.layers import Linear, as_image, as_tokens, sum_at_finest, without_autocast
 from dformerpp.ops import linear
 
 TRAINING_STEPS = 6
@@ -75,7 +75,7 @@ class HamburgerHead(nn.Module):
         bases = self.bases.expand(len(features), -1, -1)
         if self.training:
             bases = F.normalize(torch.rand(bases.shape, dtype=bases.dtype, device=bases.device), dim=-1)
-        with torch.autocast(tokens.device.type, enabled=False):  # the updates overflow in fp16
+        with without_autocast(tokens):  # the updates overflow in fp16
             codes, bases = factorise(features, bases, TRAINING_STEPS if self.training else TEST_STEPS)
             # Projecting the few bases is cheaper than projecting their product with the codes.
             context = codes @ F.linear(bases, self.context_out.weight)

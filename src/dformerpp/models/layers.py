@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +22,10 @@ def as_image(tokens: Tensor) -> Tensor:
 
 def as_tokens(image: Tensor) -> Tensor:
     return image.permute(0, 2, 3, 1)
+
+
+def without_autocast(like: Tensor) -> AbstractContextManager[object]:
+    return nullcontext() if like.is_meta else torch.autocast(like.device.type, enabled=False)
 
 
 def add_branch(tokens: Tensor, branch: Tensor, drop_path: float) -> Tensor:

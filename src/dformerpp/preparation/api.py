@@ -6,7 +6,9 @@ from dformerpp.data.depth import DepthUnit, parse_unit
 from dformerpp.errors import InputError, unknown
 from dformerpp.files import StrPath
 from dformerpp.preparation.annotated import find_depth_folder, write_dataset
+from dformerpp.preparation.benchmarks import BENCHMARKS
 from dformerpp.preparation.coco import read_coco
+from dformerpp.preparation.downloads import write_benchmark
 from dformerpp.preparation.labelme import read_labelme
 from dformerpp.preparation.writer import DatasetWriter
 
@@ -21,20 +23,30 @@ def prepare(
     depth: StrPath | None = None,
     depth_unit: DepthUnit | None = None,
     ignore_unlabelled: bool = False,
+    skip_missing: bool = False,
 ) -> Path:
-    """Converts annotations into a new dataset folder, and returns it. `source` is left as it is.
+    """Converts annotations or a benchmark into a new dataset folder, and returns it. `source` is left as it is.
 
     Args:
-        name: "labelme" or "coco".
-        source: the folder with the annotation files and their images, or one such file.
+        name: "labelme", "coco", "nyu", "sunrgbd", "stanford", "cityscapes", "mfnet", "kitti360", "ade20k",
+            "scenenet" or "scenenet-all".
+        source: the folder with the unpacked download, or with the annotation files and their images.
+        skip_missing: convert the part of a benchmark that has been downloaded. The other options are for annotations.
         depth: the folder of depth images. By default the one called `depth`, in or beside `source`.
         depth_unit: goes into dataset.yaml.
         ignore_unlabelled: pixels that no region covers are ignored, and are not the class `background`.
     """
-    if name not in TOOLS:
-        raise InputError(unknown("format", name, TOOLS))
+    if name not in TOOLS | BENCHMARKS:
+        raise InputError(unknown("format", name, TOOLS | BENCHMARKS))
     if not (source := Path(source)).exists():
         raise InputError(f"{source} does not exist. Check the path.")
+    writer = DatasetWriter(Path(out), f"{name} {source.resolve()}")
+    if name in BENCHMARKS:
+        if depth or depth_unit or ignore_unlabelled:
+            raise InputError(f"{name} has its own depth and classes. Leave out the options that are for annotations.")
+        benchmark = BENCHMARKS[name](source if source.is_dir() else source.parent)
+        write_benchmark(benchmark, writer, skip_missing=skip_missing)
+        return Path(out)
     if depth_unit is not None:
         parse_unit(depth_unit)
     depth_folder = find_depth_folder(source, None if depth is None else Path(depth))
@@ -42,7 +54,6 @@ def prepare(
         raise InputError(
             f"{out} lies in the depth folder, where its files would be taken for depth. Use another --out."
         )
-    writer = DatasetWriter(Path(out), f"{name} {source.resolve()}")
     writer.start_afresh()
     annotations = TOOLS[name](source, depth_folder)
     write_dataset(annotations, writer, depth_folder, depth_unit, ignore_unlabelled=ignore_unlabelled)

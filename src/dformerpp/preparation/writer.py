@@ -2,8 +2,9 @@
 
 import shutil
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import yaml
@@ -13,10 +14,9 @@ from dformerpp.console import progress
 from dformerpp.data.dataset import DESCRIPTION, FOLDER_NAMES, Description
 from dformerpp.data.findings import Findings
 from dformerpp.errors import InputError
-from dformerpp.files import READING_THREADS, is_vacant, read_ahead, replacing, write_text
+from dformerpp.files import READING_THREADS, Item, is_vacant, read_ahead, replacing, write_text
 
 UNFINISHED = ".unfinished"
-Item = TypeVar("Item")
 
 
 class DatasetWriter:
@@ -56,6 +56,19 @@ class DatasetWriter:
 
     def copy(self, role: str, name: str, source: Path) -> None:
         self.write(role, name + source.suffix, source.read_bytes())
+
+    def link(self, role: str, name: str, source: Path) -> None:
+        """A hard link outlives its source. Across file systems it is a symbolic one, and failing that a copy."""
+        target = self.root / role / (name + source.suffix)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.unlink(missing_ok=True)
+        for create in target.hardlink_to, target.symlink_to:
+            with suppress(OSError):
+                return create(source.resolve())
+        return self.copy(role, name, source)
+
+    def has(self, role: str, name: str) -> bool:
+        return (self.root / role / f"{name}.png").exists()
 
     def finish(self, description: Mapping[str, Any], splits: Mapping[str, Sequence[str]]) -> None:
         Description.parse(description, self.root / DESCRIPTION)

@@ -31,7 +31,7 @@ class _PhotoDataset(torch.utils.data.Dataset[tuple[Tensor, ...]]):
 
     def __post_init__(self) -> None:
         self._preprocessor = Preprocessor(self.config.preprocessing)
-        self._order = Order(len(self.photos), self.settings)
+        self.order = Order(len(self.photos), self.settings)
 
     def _read(self, index: int) -> tuple[Image.Image, Image.Image]:
         """Depth is encoded before it is cropped, because the encodings depend on the whole map."""
@@ -56,7 +56,7 @@ class PhotoSamples(_PhotoDataset):
         return [(image, torch.tensor(pair), share) for image, pair in zip(images, pairs, strict=True)]
 
     def _sample(self, position: int) -> tuple[Tensor, int]:
-        settings, index = self.settings, self._order.frame_at(position)
+        settings, index = self.settings, self.order.frame_at(position)
         rng = np.random.default_rng([settings.seed, VIEW_STREAM, position])
         for faults in range(1, MOST_FAULTS_IN_A_ROW + 1):
             try:

@@ -29,7 +29,9 @@ from dformerpp.weights.sources import load_weights
 USUAL_SCHEDULE, DINO_SCHEDULE, CACHED_SCHEDULE = (100, 4000), (30, 6000), (6, 2000)
 # On fewer validation frames, the best score is more likely luck than a better model than the last.
 FEWEST_FRAMES_TO_PICK_BY = 20
-SCRATCH_LR, FINE_TUNING_LR = 1e-3, 1e-4
+FEW_FRAMES = 100
+# (from scratch, from --init)
+USUAL_RATES, DINO_RATES = (1e-3, 1e-4), (3e-3, 6e-4)
 USUAL_SIZE, NANO_SIZE = (480, 640), (240, 320)
 
 
@@ -78,7 +80,9 @@ def make_plan(
     dataset: Dataset, recipe: Recipe, overrides: Mapping[str, Any], device: torch.device
 ) -> tuple[Plan, dict[str, torch.Tensor]]:
     """The plan of a segmentation run, and the tensors to start from."""
-    start = make_start(recipe, overrides)
+    start = make_start(
+        recipe, overrides, dino_base="dino-few" if len(dataset.listed_for_training()) <= FEW_FRAMES else "dino"
+    )
     model, init, settings = start.model, start.init, start.settings
     teacher = _checked_teacher(settings.teacher, dataset) if settings.teacher else None
     if start.variant.inputs != "rgb":
@@ -106,7 +110,7 @@ def make_plan(
         device,
         steps=choose_steps(settings, model, len(train), cached=cached),
         views=_choose_views(settings, len(train), cached),
-        lr=settings.lr or (SCRATCH_LR if settings.init == NO_INIT else FINE_TUNING_LR),
+        lr=settings.lr or (DINO_RATES if model in DINO_MODELS else USUAL_RATES)[settings.init != NO_INIT],
         keep=settings.keep or ("best" if len(val) >= FEWEST_FRAMES_TO_PICK_BY else "last"),
     )
     plan = Plan(
@@ -199,7 +203,7 @@ def _choose_views(settings: Settings, frames: int, cached: bool) -> int:
     """Zero stands for a new view every time, which only costs more where tokens could have been cached."""
     if settings.views is not None or not cached:
         return settings.views or 0
-    return 8 if frames <= 100 else 4 if frames <= 1000 else 2
+    return 8 if frames <= FEW_FRAMES else 4 if frames <= 1000 else 2
 
 
 def _fresh_parts(init: Weights | None, dataset: Dataset) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """Training settings, and the recipes that supply them."""
 
 from collections.abc import Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -9,6 +10,8 @@ from pydantic import BeforeValidator, Field, PlainSerializer, field_validator
 from dformerpp.devices import Precision
 from dformerpp.errors import InputError, unknown
 from dformerpp.files import StrPath
+from dformerpp.inference.token_cache import DEFAULT_GIGABYTES
+from dformerpp.models import Variant
 from dformerpp.models.preprocessing import ChannelOrder, DepthEncoding
 from dformerpp.schema import Schema, SizeField, format_size, parse_size, read_yaml
 
@@ -21,7 +24,7 @@ FREE_ON_RESUME = frozenset({"workers", "cache_gb", "save_minutes", "checkpoint_a
 # The objectives that use each of these. All use the others.
 _USED_BY = {
     **dict.fromkeys(("rand_augment", "mixup", "cutmix", "erasing"), ("classify",)),
-    **dict.fromkeys(("coarse_loss", "dice", "balance", "teacher_share", "freeze_depth"), ("segment",)),
+    **dict.fromkeys(("coarse_loss", "dice", "balance", "teacher_share", "token_dropout", "freeze_depth"), ("segment",)),
     **dict.fromkeys(("size", "scales", "views", "jitter", "sensor_noise", "teacher"), ("segment", "distill")),
     "smoothing": ("segment", "classify"),
 }
@@ -78,6 +81,7 @@ class Settings(Schema):
     schedule: Literal["poly", "cosine"] = "poly"
     decay_power: float = Field(default=0.9, ge=0)
     clip: float = Field(default=1.0, ge=0)
+    token_dropout: float = Field(default=0.2, ge=0, lt=1)
     ema: float = Field(default=0, ge=0, lt=1)
     drop_path: float = Field(default=0.1, ge=0, lt=1)
     size: WorkingSize | None = None
@@ -105,7 +109,7 @@ class Settings(Schema):
     precision: Precision | None = None
     checkpoint_activations: bool = False
     workers: int | None = Field(default=None, ge=0, le=256)
-    cache_gb: float = Field(default=20, ge=0)
+    cache_gb: float = Field(default=DEFAULT_GIGABYTES, ge=0)
     save_minutes: float = Field(default=5, ge=0)
 
     @field_validator("*", mode="before")
@@ -117,6 +121,10 @@ class Settings(Schema):
     @classmethod
     def _path(cls, value: Any) -> Any:
         return str(value) if isinstance(value, Path) else value
+
+    def variant_changes(self) -> dict[str, Any]:
+        """What these settings say about the model."""
+        return {field.name: value for field in fields(Variant) if (value := getattr(self, field.name)) is not None}
 
     def as_recipe(self, objective: str) -> dict[str, Any]:
         """Plain values that give these settings again."""

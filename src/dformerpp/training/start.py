@@ -1,7 +1,7 @@
 """What a run starts from, whatever it learns: its settings, its model and its first weights."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -66,8 +66,10 @@ class Start:
             _transfer(self.init, model, fresh)
 
 
-def make_start(recipe: Recipe, overrides: Mapping[str, Any], base: str | None = None) -> Start:
-    """`base` is the recipe that speaks wherever `recipe` is silent. For segmentation, it depends on the model."""
+def make_start(
+    recipe: Recipe, overrides: Mapping[str, Any], base: str | None = None, dino_base: str | None = None
+) -> Start:
+    """`base` is the recipe that speaks wherever `recipe` is silent, and `dino_base` that for a dino model."""
     asked, source = overrides.get("model") or recipe.model, overrides.get("init") or recipe.init
     usual = recipe.default_model or read_recipe(base).default_model or BUNDLED[DEFAULT]
     if asked:
@@ -78,16 +80,14 @@ def make_start(recipe: Recipe, overrides: Mapping[str, Any], base: str | None = 
     model = init.config.model if init else asked or usual
     if source == TIMM_INIT and not model.startswith(PREFIX):
         raise InputError(f"--init {TIMM_INIT} is for a model such as {PREFIX}resnet18. Name one with --model.")
-    family = read_recipe(base or ("dino" if model in DINO_MODELS else None)).for_model(model)
+    family = read_recipe(dino_base if model in DINO_MODELS and dino_base else base).for_model(model)
     named = {"model": model, "init": source or (init.source if init else NO_INIT)}
     settings = Settings.parse(overlay(overlay(family, recipe.for_model(model)), overrides) | named, "Settings")
 
     inherited = init.config.variant if init else Variant()
     if init and not init.config.labels:  # an encoder that was pretrained on one input is fine-tuned on both
         inherited = replace(inherited, inputs="rgbd")
-    asked_for = {field.name: getattr(settings, field.name) for field in fields(Variant)}
-    variant = replace(inherited, **{name: value for name, value in asked_for.items() if value is not None})
-    return Start(model, init, variant, settings)
+    return Start(model, init, replace(inherited, **settings.variant_changes()), settings)
 
 
 def _choose_init(source: str | None, model: str, recipe: Recipe) -> Weights | None:

@@ -20,6 +20,7 @@ from dformerpp.evaluation.scoring import score
 from dformerpp.inference.runtime import TorchRuntime
 from dformerpp.inference.segmenter import Segmenter
 from dformerpp.inference.token_cache import TokenCache
+from dformerpp.models.dino import DinoDFormerPP
 from dformerpp.training.loop import seconds_a_step
 from dformerpp.training.objectives import Batch, Classification, Distillation, Objective, Segmentation
 from dformerpp.training.photo_samples import CentreCrops, PhotoSamples
@@ -88,6 +89,8 @@ class Segment(_OnFrames):
         model = plan.config.create_model(settings.drop_path)
         model.recompute_activations(settings.checkpoint_activations)
         model.encoder.requires_grad_(settings.encoder_lr > 0)
+        if isinstance(model, DinoDFormerPP):
+            model.head.token_dropout = settings.token_dropout
         if settings.freeze_depth:
             _freeze_depth_stream(model)
         cache = _token_cache(plan) if plan.caches_tokens(fabric.device) else None

@@ -1,7 +1,6 @@
 # What the dformerpp-dino models use wherever a recipe is silent.
 batch_size: 4
 optimizer: muon
-lr: 3e-3
 encoder_lr: 0
 weight_decay: 0.1
 drop_path: 0.1

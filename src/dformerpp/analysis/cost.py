@@ -1,0 +1,110 @@
+"""Parameters and multiply-adds, counted for the models as the paper defines them and not as we rearrange them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from dformerpp.data.images import Size
+from dformerpp.models import Variant, create_model, list_models
+from dformerpp.models.ablated_attention import AblatedAttention
+from dformerpp.models.attention import DepthGuidedAttention, FullAttention
+from dformerpp.models.dformer import QUERIES, GlobalAwareness
+from dformerpp.models.geometry import Geometry
+from dformerpp.models.hamburger import TEST_STEPS, HamburgerHead
+from dformerpp.models.sizes import PAPER_MODELS
+from dformerpp.schema import Schema, SizeField
+from dformerpp.training.settings import Settings
+
+
+@dataclass(frozen=True)
+class Cost:
+    model: str
+    parameters: int
+    macs: int
+    """Of one frame: linear layers, convolutions, attention and the head's factorisation."""
+    attention_macs: int
+    """The part of `macs` that is the products of queries, keys and values in the paper's blocks."""
+
+
+class _Request(Schema):
+    size: SizeField
+
+
+def model_costs(
+    models: Sequence[str] | None = None,
+    size: str | Size = (480, 640),
+    classes: int = 40,
+    *,
+    settings: Mapping[str, Any] | None = None,
+) -> list[Cost]:
+    """The cost of each model, by default of all. `settings` are those of a variant, such as `{"pool": 7}`."""
+    frame, typed = _Request.parse({"size": size}, "Settings").size, Settings.parse(settings or {}, "Settings")
+    chosen = replace(Variant(), **typed.variant_changes()).changes()
+    return [cost_of(name, frame, classes, **chosen) for name in models or (PAPER_MODELS if chosen else list_models())]
+
+
+def cost_of(name: str, size: Size, classes: int, **variant: Any) -> Cost:
+    with torch.device("meta"):
+        model = create_model(name, classes, **variant).to("meta").eval()
+    counts: list[tuple[int, int]] = []
+
+    def count(module: nn.Module, *inputs: Any) -> Tensor:
+        """Stands in for the module, and gives an output of its shape."""
+        counts.append(_FORMULAS[type(module)](module, *inputs))
+        return inputs[1] if isinstance(module, GlobalAwareness) else inputs[0]
+
+    for module in model.modules():
+        if type(module) in _FORMULAS:
+            module.forward = partial(count, module)
+    with FlopCounterMode(display=False) as rest, torch.no_grad():
+        model.requires_grad_(False).coarse_logits(*torch.empty(1, 4, *size, device="meta").split([3, 1], 1))
+    parameters, macs = sum(parameter.numel() for parameter in model.parameters()), sum(map(sum, counts))
+    return Cost(name, parameters, macs + rest.get_total_flops() // 2, sum(attention for _, attention in counts))
+
+
+def _per_token(*modules: nn.Module) -> int:
+    return sum(layer.weight.numel() for module in modules for layer in module.modules() if isinstance(layer, nn.Linear))
+
+
+def _guided(layer: nn.Module, rgb: Tensor, _: Tensor, geometry: Geometry) -> tuple[int, int]:
+    """The position bias is left out: it does not depend on the frame."""
+    parts = dict(layer.named_children())
+    tokens, width = rgb.shape[1:3].numel(), rgb.shape[3]
+    cells = layer.get_parameter("window_bias").shape[1] if hasattr(layer, "window_bias") else 0
+    pooled = geometry.pooled_tokens if "position_bias" in parts else 0
+    layers = tokens * _per_token(*(part for name, part in parts.items() if name.endswith(("query", "pooler"))))
+    layers += (tokens * bool(cells) + pooled) * _per_token(parts["key_value"])
+    return layers, tokens * width * (2 * (cells + pooled) + cells * hasattr(layer, "window_tokens"))
+
+
+def _full(layer: FullAttention, rgb: Tensor, *_: object) -> tuple[int, int]:
+    tokens = rgb.shape[1:3].numel()
+    return tokens * _per_token(layer.query_key_value), 2 * tokens**2 * rgb.shape[3]
+
+
+def _awareness(layer: GlobalAwareness, rgb: Tensor, *_: object) -> tuple[int, int]:
+    tokens = rgb.shape[1:3].numel()
+    return QUERIES**2 * _per_token(layer.query) + tokens * _per_token(layer.key_value), QUERIES**2 * tokens * rgb.shape[
+        3
+    ]
+
+
+def _head(head: HamburgerHead, features: list[Tensor]) -> tuple[int, int]:
+    tokens, (rank, width) = features[0].shape[1:3].numel(), head.bases.shape
+    with_features, with_gram = tokens * width * rank, (tokens + width) * rank**2
+    updates = 2 * TEST_STEPS + 1  # and one product each to start the codes and to rebuild the features
+    return tokens * _per_token(head) + (updates + 2) * with_features + updates * with_gram, 0
+
+
+_FORMULAS: dict[type, Any] = {
+    DepthGuidedAttention: _guided,
+    AblatedAttention: _guided,
+    FullAttention: _full,
+    GlobalAwareness: _awareness,
+    HamburgerHead: _head,
+}
