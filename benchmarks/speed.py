@@ -1,118 +1,94 @@
-"""Times prediction and a training step on the CPU, alone or in turns with a baseline.
+"""Times dformerpp in turns with a baseline, in one process, and gives the ratios.
 
 A baseline is a Python file that defines `Yardstick(model_name)`: a module from normalised (rgb, depth) batches to
-logits of 40 classes at the input's size.
+logits of 40 classes at the input's size. On a CPU it runs in fp32, and on a GPU in our precision.
 """
 
 import argparse
-import multiprocessing
-import resource
 import runpy
-import statistics
 import sys
-import time
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 
-import dformerpp
-from dformerpp.data.labels import IGNORED, Classes
-from dformerpp.data.scenes import render_scene
-from dformerpp.models import Preprocessing
-from dformerpp.ops import resized_cross_entropy
-from dformerpp.schema import parse_size
-from dformerpp.training.optimizers import create_optimizer
-from dformerpp.training.settings import Settings
-from dformerpp.weights.format import Config, Weights
-
-CLASSES, TRAINING_FRAMES, WARM_UP_CALLS = 40, 2, 2
-Job = Callable[[], object]
+from dformerpp.analysis import speed
+from dformerpp.devices import DTYPES, pick_device
 
 
-def baseline(options: argparse.Namespace) -> torch.nn.Module:
-    sys.path.insert(0, str(options.baseline.parent))
-    return runpy.run_path(str(options.baseline))["Yardstick"](options.model)
+def baseline_job(case: speed.Case, file: Path, compiled: bool = False) -> speed.Job:
+    """In inference it only goes from tensors to logits, where ours goes from raw arrays to labels."""
+    sys.path.insert(0, str(file.parent))
+    device = pick_device(case.device)
+    precision = "fp32" if device.type == "cpu" else case.precision
+    model = runpy.run_path(str(file))["Yardstick"](case.model or "dformerpp-tiny").train(case.training).to(device)
+    run = torch.compile(model) if compiled else model
+    rgb, depth = (torch.randn(case.batch_size, channels, *case.size, device=device) for channels in (3, 1))
+    if case.training:
+        labels = torch.randint(speed.CLASSES, (case.batch_size, *case.size), device=device)
+        return speed.optimised(model, lambda: F.cross_entropy(run(rgb, depth), labels), precision, device)
+    halved = torch.autocast(device.type, DTYPES[precision], enabled=precision != "fp32")
+    return torch.inference_mode()(halved(lambda: run(rgb, depth)))
 
 
-def batch(options: argparse.Namespace, frames: int) -> tuple[torch.Tensor, torch.Tensor]:
-    return torch.randn(frames, 3, *options.size), torch.randn(frames, 1, *options.size)
-
-
-def prediction(options: argparse.Namespace, ours: bool) -> Job:
-    """Ours goes from raw arrays to labels. The baseline only goes from tensors to logits."""
-    if not ours:
-        model, inputs = baseline(options).eval(), batch(options, 1)
-        return torch.inference_mode()(lambda: model(*inputs))
-    labels = Classes(classes={number: str(number) for number in range(CLASSES)})
-    config = Config(model=options.model, reference_size=(480, 640), preprocessing=Preprocessing(), labels=labels)
-    segmenter = dformerpp.Segmenter(Weights("random", config, config.create_model().state_dict()), "cpu")
-    scene = render_scene(0, options.size)
-    return lambda: segmenter.predict(scene.rgb, scene.depth).labels
-
-
-def training_step(options: argparse.Namespace, ours: bool) -> Job:
-    """Forward, loss, backward and the same AdamW for both."""
-    model = dformerpp.create_model(options.model, CLASSES) if ours else baseline(options)
-    optimizer = create_optimizer(model, Settings())
-    for group in optimizer.param_groups:
-        group["lr"] = 6e-5
-    inputs, labels = batch(options, TRAINING_FRAMES), torch.randint(CLASSES, (TRAINING_FRAMES, *options.size))
-
-    def step() -> None:
-        if ours:
-            loss = resized_cross_entropy(model.coarse_logits(*inputs), labels, IGNORED) / labels.numel()
-        else:
-            loss = F.cross_entropy(model(*inputs), labels)
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return step
-
-
-def median_seconds(jobs: list[Job], repeats: int) -> list[float]:
-    times: list[list[float]] = [[] for _ in jobs]
-    for _ in range(WARM_UP_CALLS + repeats):
-        for job, seconds in zip(jobs, times, strict=True):
-            start = time.perf_counter()
-            job()
-            seconds.append(time.perf_counter() - start)
-    return [statistics.median(seconds[WARM_UP_CALLS:]) for seconds in times]
-
-
-def peak_gigabytes(options: argparse.Namespace, ours: bool) -> float:
-    """Of the whole process, PyTorch included, over three steps."""
-    step = training_step(options, ours)
-    for _ in range(3):
-        step()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
-
-
-def report(title: str, unit: str, ours: float, theirs: float | None = None) -> None:
-    against = f", baseline {theirs:.3f} {unit}: {theirs / ours:.2f}x, or {ours / theirs:.0%}" if theirs else ""
-    print(f"{title}: {ours:.3f} {unit}{against}", flush=True)
+def alone(case: speed.Case, file: Path | None) -> tuple[float, float]:
+    """The seconds and the peak megabytes of the baseline, or without one of ours."""
+    job = (
+        baseline_job(case, file)
+        if file
+        else speed.training_step(case)
+        if case.training
+        else speed.prediction(case, case.segmenter())
+    )
+    return speed.median_seconds([job], case.repeats)[0], speed.peak_megabytes(pick_device(case.device))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="dformerpp-tiny", choices=dformerpp.list_models())
-    parser.add_argument("--size", default="480x640", type=parse_size)
+    parser.add_argument("--baseline", type=Path, required=True)
+    parser.add_argument("--model", default="dformerpp-tiny")
+    parser.add_argument("--weights", help="in place of --model. The baseline is then Tiny")
+    parser.add_argument("--exports", nargs="+", type=Path, default=[], help="of those weights, to time as well")
+    parser.add_argument("--sizes", nargs="+", default=["480x640"])
+    parser.add_argument("--precisions", nargs="+", default=["fp32"])
+    parser.add_argument("--training", type=int, metavar="BATCH", help="time a training step of so many frames")
+    parser.add_argument("--apart", action="store_true", help="also run each side in its own process, for its memory")
+    parser.add_argument("--compile", action="store_true", help="ours, and a second baseline")
     parser.add_argument("--repeats", default=5, type=int)
-    parser.add_argument("--baseline", type=Path)
-    parser.add_argument("--no-training", action="store_true")
-    options = parser.parse_args()
-    sides = [True, False] if options.baseline else [True]
-
-    report("build", "s", *median_seconds([lambda: dformerpp.create_model(options.model)], options.repeats))
-    if not options.no_training:
-        # First, because a new process inherits its parent's peak.
-        with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-            report("training memory", "GB", *(pool.apply(peak_gigabytes, (options, ours)) for ours in sides))
-    report("predict", "s", *median_seconds([prediction(options, ours) for ours in sides], options.repeats))
-    if not options.no_training:
-        report("training step", "s", *median_seconds([training_step(options, ours) for ours in sides], options.repeats))
+    parser.add_argument("--device", default="auto")
+    given = parser.parse_args()
+    subject = {"weights": given.weights} if given.weights else {"model": given.model}
+    subject |= {key: vars(given)[key] for key in ("device", "compile", "repeats")}
+    for size in given.sizes:
+        common = subject | {"size": size, "training": bool(given.training), "batch_size": given.training or 1}
+        cases = {precision: speed.Case(**common, precision=precision) for precision in given.precisions}
+        first = next(iter(cases.values()))
+        if given.apart:
+            (ours, our_peak), (theirs, peak) = (
+                speed.in_new_process(alone, first, file) for file in (None, given.baseline)
+            )
+            print(
+                f"{size} apart: {ours:.3f} s against {theirs:.3f} s, {theirs / ours:.2f}x; "
+                f"{our_peak:.0f} MB against {peak:.0f} MB"
+            )
+        jobs, errors = {"baseline": baseline_job(first, given.baseline)}, {}
+        if given.compile:
+            jobs["compiled baseline"] = baseline_job(first, given.baseline, compiled=True)
+        for precision, case in cases.items():
+            if given.training:
+                jobs[precision] = speed.training_step(case)
+                continue
+            for export in None, *given.exports:
+                if export is None or export.suffix != ".onnx" or precision == "fp32":
+                    name, segmenter = f"{export.name if export else 'torch'} {precision}", case.segmenter(export)
+                    jobs[name], errors[name] = (
+                        speed.prediction(case, segmenter),
+                        speed.error_against_fp32(case, segmenter),
+                    )
+        seconds = dict(zip(jobs, speed.median_seconds(list(jobs.values()), given.repeats), strict=True))
+        for name, each in seconds.items():
+            error = f", {errors[name]:.1e} off fp32" if name in errors else ""
+            print(f"{size} {name}: {each:.3f} s, {seconds['baseline'] / each:.2f}x{error}", flush=True)
 
 
 if __name__ == "__main__":

@@ -15,10 +15,12 @@ from PIL import Image
 import dformerpp
 from dformerpp.console import log
 from dformerpp.data.scenes import render_dataset, render_scene
+from dformerpp.extras import NO_TELEMETRY
 from dformerpp.weights import encoders
 from estimators import save_estimator
 from support import QUICK
 
+os.environ.update(NO_TELEMETRY)  # tests import those libraries directly too
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
 

@@ -47,7 +47,7 @@ def frame(size):
 
 @pytest.mark.parametrize("size", [(48, 64), (40, 150), (112, 106), (131, 200)])
 def test_sliding_windows(size, monkeypatch):
-    monkeypatch.setattr(bands, "CPU_BAND", 7 * 3 * size[1])  # bands that cut through the windows
+    monkeypatch.setattr(bands, "CPU_BAND", 7 * 3 * size[1] * bands.RESIZE_SHARE)  # bands that cut through the windows
     ours = scores(model, frame(size), "sliding", (48, 64))
     torch.testing.assert_close(ours, windowed(frame(size), (48, 64))[0])
 

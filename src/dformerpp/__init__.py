@@ -18,11 +18,13 @@ _HOMES = {
     "analyze_predictions": "analysis.comparison",
     "analyze_robustness": "analysis.robustness",
     "analyze_statistics": "analysis.activations",
+    "benchmark": "analysis.speed",
     "check": "checking.api",
     "create_model": "models",
     "demo": "walkthrough",
     "estimate_depth": "estimation.folders",
     "evaluate": "evaluation.api",
+    "export": "exporting.api",
     "import_checkpoint": "weights.authors",
     "list_models": "models",
     "load_model": "weights.sources",
@@ -43,6 +45,7 @@ if TYPE_CHECKING:
     from dformerpp.analysis.comparison import analyze_predictions as analyze_predictions
     from dformerpp.analysis.cost import model_costs as model_costs
     from dformerpp.analysis.robustness import analyze_robustness as analyze_robustness
+    from dformerpp.analysis.speed import benchmark as benchmark
     from dformerpp.checking.api import check as check
     from dformerpp.data.scenes import render as render
     from dformerpp.errors import InputError as InputError
@@ -50,6 +53,7 @@ if TYPE_CHECKING:
     from dformerpp.estimation.estimator import DepthEstimator as DepthEstimator
     from dformerpp.estimation.folders import estimate_depth as estimate_depth
     from dformerpp.evaluation.api import evaluate as evaluate
+    from dformerpp.exporting.api import export as export
     from dformerpp.inference.folders import predict as predict
     from dformerpp.inference.point_cloud import PointCloud as PointCloud
     from dformerpp.inference.result import Result as Result

@@ -1,5 +1,8 @@
 """Choosing where and in which precision to compute."""
 
+import ctypes
+import os
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal, get_args
@@ -11,6 +14,9 @@ from dformerpp.errors import InputError, unknown
 Precision = Literal["fp32", "bf16", "fp16"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 MOST_CPU_FRAMES_AT_ONCE = 8
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, LARGEST_MMAP_THRESHOLD = -1, -3, 32 << 20  # of glibc's mallopt
+INFERENCE_MEGABYTES, TRAINING_MEGABYTES = 192, 2047
+_kept_bytes = 0
 
 
 def pick_device(name: str | torch.device = "auto") -> torch.device:
@@ -31,6 +37,18 @@ def has_bf16(device: torch.device) -> bool:
     if device.type == "cpu":
         return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def keep_freed_memory(megabytes: int) -> None:
+    """Has glibc keep so much freed memory for reuse, unless the user has tuned it.
+
+    It would hand the memory of each layer back to the system, and touching fresh pages can cost a third of a frame.
+    """
+    global _kept_bytes
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith(("MALLOC_", "GLIBC_TUN")) for name in os.environ):
+        _kept_bytes = max(_kept_bytes, megabytes << 20)
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, LARGEST_MMAP_THRESHOLD)
+        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, _kept_bytes)
 
 
 def check_precision(precision: str, device: torch.device) -> None:

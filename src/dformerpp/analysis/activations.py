@@ -21,7 +21,7 @@ from dformerpp.devices import pick_device
 from dformerpp.errors import InputError, unknown
 from dformerpp.files import StrPath
 from dformerpp.inference import drawing
-from dformerpp.inference.segmenter import working_size
+from dformerpp.inference.passes import working_size
 from dformerpp.models import Preprocessor
 from dformerpp.models.dino import LAYERS, DinoDFormerPP
 from dformerpp.weights.format import Weights

@@ -12,7 +12,8 @@ from dformerpp.errors import InputError
 from dformerpp.evaluation.api import evaluate, frames_to_score
 from dformerpp.files import StrPath
 from dformerpp.inference import drawing
-from dformerpp.inference.segmenter import Segmenter, working_size
+from dformerpp.inference.passes import working_size
+from dformerpp.inference.segmenter import Segmenter
 from dformerpp.weights.sources import load_weights
 
 PANEL = (240, 320)

@@ -24,6 +24,7 @@ from dformerpp.cli.printing import print_table
 
 if TYPE_CHECKING:
     from dformerpp.analysis.figures import Analysis
+    from dformerpp.analysis.speed import Timing
 
 analyze = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="The paper's diagnostics, with pictures.")
 
@@ -46,6 +47,50 @@ def models(
     rows = ((c.model, f"{c.parameters:,}", f"{c.macs / 1e9:.1f} G", f"{c.attention_macs / 1e9:.1f} G") for c in costs)
     print_table(["model", "parameters", f"MACs at {size}", "of them attention"], rows, text=["model"])
     print("Bundled weights: nyu-small (dformerpp-dino-small) and nyu-base (dformerpp-dino-base).")
+
+
+def benchmark(
+    model: Annotated[list[str] | None, Option(help="A model, with random weights. Once for each.")] = None,
+    weights: SeveralWeights = None,
+    backend: Annotated[list[str] | None, Option(help="torch (the default), onnx or openvino. Once for each.")] = None,
+    precision: Annotated[list[str] | None, Option(help="auto, fp32, bf16, fp16 or int8. Once for each.")] = None,
+    size: Annotated[list[str] | None, Option(help="By default 480x640. Once for each.")] = None,
+    training: Annotated[bool, Option("--training", help="Time a training step, and not a prediction.")] = False,
+    batch_size: Annotated[int, Option(help="Of a training step.")] = 2,
+    assignments: Assignments = None,
+    calibration: Annotated[Path | None, Option(help="A folder with RGB/ and Depth/, for int8.")] = None,
+    compile: Annotated[bool, Option("--compile", help="Compile the blocks, and on CUDA replay a graph.")] = False,
+    repeats: int = 5,
+    as_json: Json = False,
+    device: Device = "auto",
+) -> None:
+    """Measure latency, throughput and peak memory. The exit status is 1 if a result is too far from fp32."""
+    timings = dformerpp.benchmark(
+        model or [],
+        weights or [],
+        backends=backend or ["torch"],
+        precisions=precision or ["auto"],
+        sizes=size or ["480x640"],
+        training=training,
+        batch_size=batch_size,
+        settings=parse_assignments(assignments),
+        calibration=calibration,
+        compile=compile,
+        repeats=repeats,
+        device=device,
+    )
+    if as_json:
+        print(json.dumps([asdict(timing) for timing in timings], indent=2))
+    else:
+        headings = ["model", "runtime", "size", "ms", "frames/s", "peak MB", "off fp32"]
+        print_table(headings, map(_timing_row, timings), text=headings[:2])
+    raise typer.Exit(0 if all(timing.within_tolerance for timing in timings) else 1)
+
+
+def _timing_row(timing: "Timing") -> list[str]:
+    amounts = f"{1000 * timing.seconds:.0f}", f"{timing.frames_per_second:.1f}", f"{timing.peak_megabytes:.0f}"
+    error = f"{timing.error:.0e}" + " TOO FAR" * (not timing.within_tolerance)
+    return [timing.name, f"{timing.backend} {timing.precision}", timing.size, *amounts, error]
 
 
 @analyze.command()

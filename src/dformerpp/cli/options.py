@@ -10,7 +10,7 @@ from dformerpp.errors import InputError
 Dataset = Annotated[Path, Argument(help="A folder with RGB/, Depth/, Label/ and dataset.yaml.")]
 Weights = Annotated[
     str | None,
-    Option(help="nyu-small (the default), nyu-base, a run, a weights folder, an authors' checkpoint or hf:OWNER/REPO."),
+    Option(help="nyu-small (the default), nyu-base, a run, a folder, an export, an authors' file or hf:OWNER/REPO."),
 ]
 DepthUnit = Annotated[
     str | None, Option(help="mm, m, the metres per step, sunrgbd, relative, inverse or raw. By default from the type.")

@@ -113,3 +113,30 @@ def import_checkpoint(
         depth_encoding=depth_encoding,
     )
     print(f"Weights: {out}")
+
+
+def export(
+    out: Annotated[Path, Option(help="The file, or a folder for it.")],
+    weights: Weights = None,
+    format: Annotated[str, Option(help="onnx, openvino, coreml or tensorrt.")] = "onnx",
+    size: Annotated[str | None, Option(help="Of its input, such as 480x640. By default the training crop.")] = None,
+    precision: Annotated[str | None, Option(help="Of the encoder: fp32, fp16, or for OpenVINO int8.")] = None,
+    calibration: Annotated[Path | None, Option(help="A folder with RGB/ and Depth/, for int8 and the check.")] = None,
+    depth_kind: Annotated[str | None, Option(help="metric (the default), relative or inverse.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier export.")] = False,
+) -> None:
+    """Write the model for another runtime, and check it against PyTorch."""
+    done = dformerpp.export(
+        weights,
+        out=out,
+        format=format,
+        size=size,
+        precision=precision,
+        calibration=calibration,
+        depth_kind=depth_kind,
+        overwrite=overwrite,
+    )
+    if done.error is None:
+        print(f"Export: {done.path}  UNCHECKED: its runtime cannot run on this machine.")
+    else:
+        print(f"Export: {done.path}  Its probabilities are within {done.error:.1e} of PyTorch's.")

@@ -8,6 +8,7 @@ import numpy as np
 
 from dformerpp.data.images import check_size, damaged, opened
 from dformerpp.errors import InputError
+from dformerpp.extras import library
 
 
 def decode_numbers(path: Path) -> np.ndarray:
@@ -55,10 +56,7 @@ def _decode_tiff(path: Path) -> np.ndarray:
 
 
 def _decode_exr(path: Path) -> np.ndarray:
-    try:
-        import OpenEXR
-    except ImportError:
-        raise InputError(f"Reading {path} needs OpenEXR. Install it with: pip install openexr") from None
+    OpenEXR = library("OpenEXR")
     try:
         low, high = OpenEXR.File(str(path), header_only=True).header()["dataWindow"]
         check_size((int(high[1] - low[1]) + 1, int(high[0] - low[0]) + 1), path)

@@ -17,10 +17,10 @@ from dformerpp.data.images import IMAGE_SUFFIXES, NUMBER_SUFFIXES, existing_file
 from dformerpp.data.pairing import find_files, pair
 from dformerpp.errors import InputError, listing
 from dformerpp.files import StrPath, read_ahead, replacing
-from dformerpp.inference.passes import TILED
+from dformerpp.inference.passes import ONE_PASS, TILED
 from dformerpp.inference.point_cloud import PLY_START, Intrinsics, IntrinsicsSource
 from dformerpp.inference.result import Result
-from dformerpp.inference.segmenter import ONE_PASS, Segmenter, warn_of_blank_depth
+from dformerpp.inference.segmenter import Segmenter, warn_of_blank_depth
 
 # A PNG file carries its pixels' checksum under this key. One that still matches is ours to replace;
 # any other file of that name may be someone's ground truth.

@@ -9,10 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dformerpp.data.frames import fitted, scaled
 from dformerpp.data.images import Size
 from dformerpp.inference.score_map import ScoreMap, Tile
+from dformerpp.weights.format import Config
 
 SIDE_MULTIPLE = 32
+# The model's cost grows with the square of the area, so frames taken at their own size stop here.
+MOST_WORKING_PIXELS = 1_000_000
+LONGEST_WORKING_SIDE = 4096
 CoarseLogits = Callable[[Tensor], Tensor]
 
 
@@ -28,7 +33,19 @@ class Passes:
     """Whether the frame keeps its size, whatever the weights' working size."""
 
 
+ONE_PASS = Passes()
 TILED = Passes(windows=True, full_resolution=True)
+
+
+def working_size(config: Config, size: Size, passes: Passes = ONE_PASS) -> Size:
+    """The size at which weights see a frame."""
+    if passes.full_resolution:
+        return size
+    most = max(MOST_WORKING_PIXELS, 2 * math.prod(config.reference_size))
+    factor = min(math.sqrt(most / math.prod(size)), LONGEST_WORKING_SIDE / max(size))
+    if config.size is None and passes.limit_size and factor < 1:
+        return scaled(size, factor)
+    return fitted(size, config.size)
 
 
 def run_passes(model: CoarseLogits, inputs: Tensor, passes: Passes, window: Size, frame_size: Size) -> ScoreMap:

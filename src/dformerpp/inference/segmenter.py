@@ -1,6 +1,5 @@
 """The object that labels frames."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -9,41 +8,31 @@ import torch
 from dformerpp.console import log
 from dformerpp.data import estimated
 from dformerpp.data.depth import DepthUnit, interpret
-from dformerpp.data.frames import Frame, fitted, read_frame, scaled
-from dformerpp.data.images import ImageSource, Size
+from dformerpp.data.frames import Frame, read_frame
+from dformerpp.data.images import ImageSource
 from dformerpp.devices import check_precision, has_bf16, pick_device
 from dformerpp.errors import InputError, listing
 from dformerpp.estimation.estimator import DepthEstimator
 from dformerpp.files import StrPath
-from dformerpp.inference.passes import TILED, Passes, run_passes
+from dformerpp.inference.passes import ONE_PASS, TILED, Passes
 from dformerpp.inference.point_cloud import Intrinsics, IntrinsicsSource
 from dformerpp.inference.result import Result
-from dformerpp.inference.runtime import TorchRuntime
+from dformerpp.inference.runtimes import Runtime
+from dformerpp.inference.runtimes.exported import OnnxRuntime, OpenVinoRuntime
+from dformerpp.inference.runtimes.pytorch import TorchRuntime
 from dformerpp.inference.token_cache import TokenCache
 from dformerpp.models.sizes import DINO_MODELS
-from dformerpp.weights.format import Config, Weights
+from dformerpp.weights.exports import ExportedWeights
+from dformerpp.weights.format import Weights
 from dformerpp.weights.sources import load_weights
 
-# The model's cost grows with the square of the area, so frames taken at their own size stop here.
-MOST_WORKING_PIXELS = 1_000_000
-LONGEST_WORKING_SIDE = 4096
-ONE_PASS = Passes()
 
-
-def default_precision(model: str, device: torch.device) -> str:
-    """The paper's models stay in fp32, in which they match the authors'."""
-    return "bf16" if model in DINO_MODELS and has_bf16(device) else "fp32"
-
-
-def working_size(config: Config, size: Size, passes: Passes = ONE_PASS) -> Size:
-    """The size at which weights see a frame."""
-    if passes.full_resolution:
-        return size
-    most = max(MOST_WORKING_PIXELS, 2 * math.prod(config.reference_size))
-    factor = min(math.sqrt(most / math.prod(size)), LONGEST_WORKING_SIDE / max(size))
-    if config.size is None and passes.limit_size and factor < 1:
-        return scaled(size, factor)
-    return fitted(size, config.size)
+def default_precision(weights: Weights, device: torch.device) -> str:
+    """The paper's models stay in fp32, in which they match the authors', unless int8 has already given that up."""
+    fixed = weights.interface.precision if isinstance(weights, ExportedWeights) else "fp32"
+    if isinstance(weights, ExportedWeights) and weights.path.suffix == ".onnx":
+        return fixed
+    return "bf16" if (weights.config.model in DINO_MODELS or fixed == "int8") and has_bf16(device) else "fp32"
 
 
 def warn_of_blank_depth(names: Sequence[str]) -> None:
@@ -56,11 +45,12 @@ class Segmenter:
 
     Args:
         weights: "nyu-small" (the default), "nyu-base", a run folder, a weights folder, one of the authors'
-            checkpoint files or "hf:owner/repository".
+            checkpoint files, an ONNX or OpenVINO export, or "hf:owner/repository".
         device: "auto", "cpu", "cuda", "cuda:1" or "mps".
         precision: "fp32", "bf16" or, on a GPU, "fp16". "auto" is bf16 for a DINOv2 encoder on hardware that has it.
         estimate_depth: estimate the depth of frames that come without it. True takes the default estimator. It may
             also be another one's name or folder, or a `DepthEstimator`.
+        compile: for long streams of one size: compile the blocks and, on CUDA, replay them as a graph.
         token_cache: for training, which labels the same validation frames many times.
     """
 
@@ -71,16 +61,26 @@ class Segmenter:
         precision: str = "auto",
         *,
         estimate_depth: bool | StrPath | DepthEstimator = False,
+        compile: bool = False,
         token_cache: TokenCache | None = None,
     ) -> None:
-        self.device = pick_device(device)
+        self.device, loaded = pick_device(device), load_weights(weights)
+        if isinstance(loaded, ExportedWeights) and loaded.path.suffix == ".xml":
+            self.device = torch.device("cpu")
         if precision != "auto":
             check_precision(precision, self.device)
-        loaded = load_weights(weights)
         self.config, self.provenance = loaded.config, loaded.provenance
-        self.precision = default_precision(self.config.model, self.device) if precision == "auto" else precision
+        self.precision = default_precision(loaded, self.device) if precision == "auto" else precision
         self._classes = loaded.require_classes()
-        self._runtime = TorchRuntime(loaded, self.device, self.precision, token_cache)
+        self._runtime: Runtime
+        if not isinstance(loaded, ExportedWeights):
+            self._runtime = TorchRuntime(loaded, self.device, self.precision, token_cache, compile=compile)
+        elif loaded.path.suffix == ".xml":
+            self._runtime = OpenVinoRuntime(loaded, self.precision)
+        elif self.precision == loaded.interface.precision:
+            self._runtime = OnnxRuntime(loaded, self.device)
+        else:
+            raise InputError(f"{loaded.source} is in {loaded.interface.precision}. Leave out the precision.")
         self._estimator = estimate_depth if isinstance(estimate_depth, DepthEstimator) else None
         if estimate_depth and not isinstance(estimate_depth, DepthEstimator):
             self._estimator = DepthEstimator(None if estimate_depth is True else estimate_depth, self.device)
@@ -132,10 +132,8 @@ class Segmenter:
         """Labels a frame that has been read."""
         if intrinsics:
             intrinsics.check_fit(frame)
-        window = self.config.reference_size
         with torch.inference_mode():
-            inputs = self._runtime.encode(frame.resized(working_size(self.config, frame.size, passes)))
-            scores = run_passes(self._runtime.coarse_logits, inputs, passes, window, frame.size)
+            scores = self._runtime.scores(frame, passes)
             if not scores.is_finite():
                 raise InputError(f"The model's output for {frame.name} is not finite. Use the precision fp32.")
             return Result(frame, scores, self._classes, intrinsics)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dformerpp.models.attention import HEAD_WIDTH, Pooler, Sharpener, normal_parameter, split_heads, unit
+from dformerpp.models.attention import HEAD_WIDTH, Pooler, Sharpener, normal_parameter, split_heads, unit, window_extra
 from dformerpp.models.geometry import Geometry
 from dformerpp.models.layers import JointLinear, Linear
 from dformerpp.models.position import PositionBias
@@ -49,8 +49,8 @@ class AblatedAttention(nn.Module):
             query, extra = torch.stack(queries).sum(0) / math.sqrt(HEAD_WIDTH), None
         else:
             pairs = zip(self.streams, queries, strict=True)
-            query = torch.stack([self._part(s, "sharpener")(unit(q), keys_seen.log()) for s, q in pairs]).sum(0)
-            extra = self._extra(unit(queries[0])) if self.has_window else None
+            query = torch.stack([self._part(s, "sharpener")(q, keys_seen.log()) for s, q in pairs]).sum(0)
+            extra = window_extra(queries[0], self.window_tokens, self.window_offset) if self.has_window else None
 
         if self.has_window:
             key, value = self._keys_and_values(list(inputs.values()))
@@ -69,10 +69,6 @@ class AblatedAttention(nn.Module):
 
     def _part(self, stream: str, name: str) -> nn.Module:
         return self.get_submodule(f"{stream}_{name}")
-
-    def _extra(self, unit_query: Tensor) -> Tensor:
-        extra = torch.einsum("byxhc,hcn->nbyxh", unit_query, self.window_tokens)
-        return extra + self.window_offset.T[:, None, None, None]
 
     def _keys_and_values(self, streams: list[Tensor]) -> tuple[Tensor, Tensor]:
         key, value = split_heads(self.key_value(streams)[0]).chunk(2, -2)

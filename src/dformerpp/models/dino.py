@@ -80,6 +80,12 @@ class DinoDFormerPP(SegmentationModel):
                 block.attn = Bf16Attention(block.attn)
         return super().freeze()
 
+    def fix_size(self, size: Size) -> None:
+        """For export: resizes the position embedding once. Other runtimes lack timm's resize, or do it differently."""
+        blank = torch.zeros(1, *token_grid(torch.empty(0, 0, *size)), self.encoder.embed_dim)
+        self.encoder.register_buffer("positions", self.encoder._pos_embed(blank).detach())
+        self.encoder._pos_embed = lambda patches: F.pad(patches.flatten(1, 2), (0, 0, 1, 0)) + self.encoder.positions
+
     def recompute_activations(self, enabled: bool = True) -> None:
         super().recompute_activations(enabled)
         self.encoder.set_grad_checkpointing(enabled)
@@ -128,6 +134,8 @@ class DinoHead(nn.Module):
             Grid(PATCH, POOL, reference_size),
             [Block(width, shape.mlp_ratio, shape.bias_width, drop_path) for _ in range(shape.blocks)],
         )
+        for block in self.blocks:  # so few tokens would not repay the loading of a kernel
+            block.get_submodule("attention").backend = "plain"  # type: ignore[assignment]
         self.mix = nn.Sequential(
             nn.LayerNorm(width + depth_width, eps=1e-6), Linear(width + depth_width, width), nn.GELU()
         )

@@ -1,7 +1,6 @@
 """What attention needs to know about a map's size, as one small matrix per axis."""
 
 from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from dformerpp.models.layers import Size
 from dformerpp.ops.bands import bilinear_taps
+from dformerpp.ops.constants import cached_constant
 from dformerpp.ops.window import window_inside
 
 # Offsets are measured against the side of the pretraining crop, whatever the reference size is.
@@ -56,10 +56,13 @@ class Geometry:
 
 def pool_to(tokens: Tensor, side: int) -> Tensor:
     """Adaptive average pooling of a channels-last map."""
-    rows, columns = (
-        torch.tensor(_pooling(n, side).astype(np.float32), device=tokens.device) for n in tokens.shape[1:3]
-    )
-    return _pool(tokens, rows.to(tokens.dtype), columns.to(tokens.dtype))
+    rows, columns = (_pooling_on(tokens.device, length, side).to(tokens.dtype) for length in tokens.shape[1:3])
+    return _pool(tokens, rows, columns)
+
+
+@cached_constant
+def _pooling_on(device: torch.device, length: int, pooled: int) -> Tensor:
+    return torch.tensor(_pooling(length, pooled).astype(np.float32), device=device)
 
 
 def _pool(tokens: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
@@ -67,15 +70,8 @@ def _pool(tokens: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     return columns @ (rows @ tokens.flatten(2)).unflatten(2, tokens.shape[2:])
 
 
+@cached_constant
 def geometry(grid: Grid, size: Size, device: torch.device) -> Geometry:
-    # Tensors made while tracing are placeholders, and must not outlive the trace.
-    build = _geometry.__wrapped__ if torch.compiler.is_compiling() else _geometry
-    return build(grid, size, device)
-
-
-@lru_cache(maxsize=24)  # four stages at the five test scales and the training crop
-@torch.inference_mode(False)
-def _geometry(grid: Grid, size: Size, device: torch.device) -> Geometry:
     rows, columns = (
         Axis(*(torch.tensor(part.astype(np.float32), device=device) for part in _axis(grid, length, side)))
         for length, side in zip(size, grid.reference_size, strict=True)

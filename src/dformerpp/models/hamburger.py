@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dformerpp.models.layers import Linear, as_image, as_tokens, sum_at_finest, without_autocast
-from dformerpp.ops import linear
+from dformerpp.ops import linear, product
 
 TRAINING_STEPS = 6
 TEST_STEPS = 7
@@ -27,14 +27,15 @@ def factorise(features: Tensor, bases: Tensor, steps: int) -> tuple[Tensor, Tens
     """Multiplicative updates towards features = codes @ bases, for (batch, tokens, width) features."""
 
     def refine(codes: Tensor, match: Tensor) -> Tensor:
-        return codes * match / (codes @ (bases @ bases.mT) + 1e-6)
+        return codes * match / (product(codes, bases @ bases.mT) + 1e-6)
 
-    match = features @ bases.mT
+    match = product(features, bases.mT)
     codes = match.softmax(-1)
     for _ in range(steps):
         codes = refine(codes, match)
-        bases = bases * (codes.mT @ features) / ((codes.mT @ codes) @ bases + 1e-6)
-        match = features @ bases.mT
+        by_basis = codes.mT.contiguous()
+        bases = bases * product(by_basis, features) / (product(by_basis, codes) @ bases + 1e-6)
+        match = product(features, bases.mT)
     return refine(codes, match), bases
 
 
@@ -72,11 +73,11 @@ class HamburgerHead(nn.Module):
 
     def _context(self, tokens: Tensor) -> Tensor:
         features = F.relu(self.context_in(tokens)).flatten(1, 2).to(self.bases.dtype)
-        bases = self.bases.expand(len(features), -1, -1)
+        bases = self.bases.expand(features.shape[0], -1, -1)
         if self.training:
             bases = F.normalize(torch.rand(bases.shape, dtype=bases.dtype, device=bases.device), dim=-1)
         with without_autocast(tokens):  # the updates overflow in fp16
             codes, bases = factorise(features, bases, TRAINING_STEPS if self.training else TEST_STEPS)
             # Projecting the few bases is cheaper than projecting their product with the codes.
-            context = codes @ F.linear(bases, self.context_out.weight)
-        return as_image(context.view(tokens.shape).to(tokens.dtype))
+            context = product(codes, F.linear(bases, self.context_out.weight))
+        return as_image(context.reshape(tokens.shape).to(tokens.dtype))

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from dformerpp.ops import linear
+from dformerpp.ops import linear, packed
 from dformerpp.ops.bands import band_length, join
 
 Size = tuple[int, int]
@@ -72,6 +72,18 @@ class Linear(nn.Linear):
         return linear(tokens, self.weight, self.bias)
 
 
+class FrozenLinear(nn.Module):
+    """A linear layer with its weights made ready once. It can be neither moved, saved nor exported."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.out_features = len(weight)
+        self.weight, self.bias = packed(weight.detach().to(dtype)), None if bias is None else bias.detach().to(dtype)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return linear(tokens, self.weight, self.bias)
+
+
 class Conv(nn.Conv2d):
     def __init__(self, inputs: int, outputs: int, kernel: int, *, stride: int = 1, groups: int = 1) -> None:
         super().__init__(inputs, outputs, kernel, stride, padding=kernel // 2, groups=groups)
@@ -90,14 +102,30 @@ class JointLinear(nn.Module):
         super().__init__()
         self.rgb = Linear(rgb_width, outputs)
         self.depth = Linear(depth_width, outputs) if depth_width else None
+        self.joined: FrozenLinear | None = None
 
     def forward(self, *streams: Sequence[Tensor]) -> list[Tensor]:
         """One output for each (rgb, depth) pair."""
+        layer = self.joined
+        weight, bias = (layer.weight, layer.bias) if layer else self.joined_parameters()
+        return [linear(pair[0] if self.depth is None else torch.cat(list(pair), -1), weight, bias) for pair in streams]
+
+    def joined_parameters(self) -> tuple[Tensor, Tensor]:
         if self.depth is None:
-            return [self.rgb(pair[0]) for pair in streams]
-        weight = torch.cat([self.rgb.weight, self.depth.weight], 1)
-        bias = self.rgb.bias + self.depth.bias
-        return [linear(torch.cat(list(pair), -1), weight, bias) for pair in streams]
+            return self.rgb.weight, self.rgb.bias
+        return torch.cat([self.rgb.weight, self.depth.weight], 1), self.rgb.bias + self.depth.bias
+
+
+def pack_linears(module: nn.Module, dtype: torch.dtype) -> None:
+    """Replaces the linear layers under `module`, which is on its final device, by frozen ones."""
+    if isinstance(module, JointLinear):
+        module.joined = FrozenLinear(*module.joined_parameters(), dtype)
+        return
+    for name, child in list(module.named_children()):
+        if isinstance(child, Linear):
+            setattr(module, name, FrozenLinear(child.weight, child.bias, dtype))
+        else:
+            pack_linears(child, dtype)
 
 
 class Embedding(nn.Module):

@@ -1,7 +1,7 @@
 """An encoder and a head as one segmentation model."""
 
 from abc import ABC, abstractmethod
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -9,12 +9,13 @@ from torch import Tensor, nn
 
 from dformerpp.models.encoder import POOLED_STRIDE, Blocks
 from dformerpp.models.hamburger import HamburgerHead
-from dformerpp.models.layers import BlockList
+from dformerpp.models.layers import BlockList, pack_linears
 from dformerpp.models.position import FrozenPositionBias
 from dformerpp.models.streams import RGBDEncoder
 
 # Below this many pixels a side, the first stage has no pooled token.
 SMALLEST_SIDE = 29
+MOST_COMPILED_VERSIONS = 128
 
 
 class SegmentationModel(nn.Module, ABC):
@@ -48,12 +49,26 @@ class SegmentationModel(nn.Module, ABC):
                 module.freeze(biases)
         return self
 
+    def pack(self, dtype: torch.dtype) -> None:
+        """After `freeze`, on its final device: lays the weights out for running in this process."""
+
+    def compile_blocks(self, **options: Any) -> None:
+        """Blocks of one shape share their compiled code, so this takes far less time than compiling the whole."""
+        # Every stage, precision and mode is another version of one function, of which PyTorch would keep eight.
+        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, MOST_COMPILED_VERSIONS)
+        for module in self.modules():
+            for block in module if isinstance(module, BlockList) else ():
+                block.compile(dynamic=False, **options)
+
 
 class DFormerPP(SegmentationModel):
     def __init__(self, encoder: RGBDEncoder, head: HamburgerHead) -> None:
         super().__init__()
         self.encoder = encoder
         self.head = head
+
+    def pack(self, dtype: torch.dtype) -> None:
+        pack_linears(self.encoder, dtype)
 
     def coarse_logits(self, rgb: Tensor, depth: Tensor) -> Tensor:
         if min(rgb.shape[2:]) < SMALLEST_SIDE:

@@ -3,6 +3,7 @@
 Nothing here sorts, takes a quantile or has a shape that depends on the data, so it exports.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -59,12 +60,11 @@ class Preprocessor(nn.Module):
         return self.colour(rgb), self.depth(depth, kind)
 
     def depth(self, depth: Tensor, kind: DepthKind) -> Tensor:
-        valid = depth.isfinite()
-        if kind == "metric":
-            valid = valid & (depth > 0)
+        # By comparisons, because not every runtime has a test for NaN.
+        valid = torch.logical_and(depth > (0 if kind == "metric" else -math.inf), depth < math.inf)
         depth = torch.where(valid, depth, 1.0)
         if self.settings.depth_encoding in ("standard", "log"):
-            centred, deviation = _centre(_log_depth(depth, kind), valid)
+            centred, deviation = _centre(log_depth(depth, kind), valid)
             scaled = centred * LOG_DEPTH_GAIN if self.settings.depth_encoding == "log" else centred / deviation
             depth = _fill_holes(scaled, valid)
         else:
@@ -88,7 +88,7 @@ class Preprocessor(nn.Module):
         return self.nyu_greys[level.long()] if self.settings.depth_encoding == "nyu-grey" else level
 
 
-def _log_depth(depth: Tensor, kind: DepthKind) -> Tensor:
+def log_depth(depth: Tensor, kind: DepthKind) -> Tensor:
     if kind == "metric":
         return depth.log()
     if kind == "raw":
@@ -105,7 +105,7 @@ def _centre(values: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
         # One axis at a time: short sums stay accurate in runtimes that add in plain order.
         return (image * mask).sum(3, keepdim=True).sum(2, keepdim=True) / count
 
-    count = mask.sum((2, 3), keepdim=True).clamp_min(1)
+    count = mask.sum((2, 3), keepdim=True).clamp_min(1.0)
     for _ in range(2):  # the second round's moments no longer see the outliers
         values = values - average(values)
         deviation = average(values.square()).sqrt().clamp_min(SMALLEST_DEVIATION)

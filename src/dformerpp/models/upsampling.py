@@ -36,9 +36,10 @@ class GuidedUpsampler(nn.Module):
         """Channels-last `logits` and `tokens`; `surfaces` at `FACTOR` times their size, and `image` at twice that."""
         batch, rows, columns, _ = logits.shape
         guide = as_tokens(self.guide(torch.cat([F.gelu(self.from_image(image)), surfaces], 1)))
-        cells = guide.reshape(batch, rows, FACTOR, columns, FACTOR, -1).transpose(2, 3).flatten(3, 4)
+        cells = guide.reshape(batch * rows, FACTOR, columns, -1).transpose(1, 2)  # Core ML takes five axes at most
+        cells = cells.reshape(batch, rows, columns, FACTOR**2, -1)
         keys = _neighbours(cells.mean(3) + self.key(tokens))
         likeness = cells @ keys.mT - keys.square().sum(-1)[..., None, :] / 2  # minus half the squared distance
         scores = likeness + self.preference(tokens).view_as(likeness) + self.nearness
-        fine = (scores.softmax(-1) @ _neighbours(logits)).unflatten(3, (FACTOR, FACTOR)).transpose(2, 3)
+        fine = (scores.softmax(-1) @ _neighbours(logits)).reshape(batch * rows, columns, FACTOR, -1).transpose(1, 2)
         return as_image(fine.reshape(batch, rows * FACTOR, columns * FACTOR, -1))

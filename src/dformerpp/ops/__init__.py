@@ -1,9 +1,10 @@
 """Tensor operations that the models are built from. Nothing here holds parameters."""
 
-from dformerpp.ops.attention import biased_attention, depth_guided_attention
+from dformerpp.ops.attention import biased_attention
 from dformerpp.ops.bands import resized_bands
 from dformerpp.ops.bias import SeparableBias
-from dformerpp.ops.linear import linear
+from dformerpp.ops.fused import depth_guided_attention
+from dformerpp.ops.linear import linear, packed, product
 from dformerpp.ops.loss import resized_cross_entropy
 
 __all__ = [
@@ -11,6 +12,8 @@ __all__ = [
     "biased_attention",
     "depth_guided_attention",
     "linear",
+    "packed",
+    "product",
     "resized_bands",
     "resized_cross_entropy",
 ]

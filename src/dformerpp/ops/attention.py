@@ -16,7 +16,7 @@ CHANNEL_MULTIPLE = 8
 KEY_MULTIPLE = 16
 
 
-def depth_guided_attention(
+def plain_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -26,18 +26,7 @@ def depth_guided_attention(
     window_extra: Tensor,
     position_bias: SeparableBias,
 ) -> Tensor:
-    """Attends to the neighbours in a window and to all pooled tokens under one softmax.
-
-    Args:
-        query, key, value: (batch, rows, columns, heads, channels). Scores are plain dot products.
-        pooled_key, pooled_value: (batch, pooled rows, pooled columns, heads, channels).
-        window_bias: (heads, cells of the window), added to the neighbours' scores.
-        window_extra: (cells, batch, rows, columns, heads), added to the neighbours' weights after the softmax.
-        position_bias: added to the pooled keys' scores.
-
-    Returns:
-        The weighted values, shaped like `value`.
-    """
+    """See `depth_guided_attention`."""
     dtype, channels, window = value.dtype, value.shape[-1], math.isqrt(window_bias.shape[1])
     query = query.to(dtype)
     outside = ~window_inside(query.shape[1], query.shape[2], query.device, window)

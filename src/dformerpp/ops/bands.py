@@ -4,6 +4,7 @@ On a CPU, a tensor of tens of megabytes comes as fresh pages from the operating 
 costs more than the arithmetic. Bands are small enough to be recycled and to stay in cache.
 """
 
+import sys
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,11 +13,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 CPU_BAND = 3 << 20
+RESIZE_SHARE = 6
 ACCELERATOR_BAND = 1 << 27
 
 
 def band_length(like: Tensor, numbers_each: int) -> int:
     """How many rows or images of `numbers_each` numbers make one band on the device of `like`."""
+    if torch.compiler.is_compiling():  # another runtime has its own ideas, and bands would lengthen the graph
+        return sys.maxsize
     return max(1, (CPU_BAND if like.is_cpu else ACCELERATOR_BAND) // numbers_each)
 
 
@@ -34,7 +38,8 @@ def bilinear_taps(source: int, target: int) -> list[tuple[np.ndarray, np.ndarray
 
 def row_bands(scores: Tensor, size: tuple[int, int]) -> list[slice]:
     """The bands in which to resize (classes, rows, columns) scores to `size`."""
-    step = band_length(scores, size[1] * len(scores))
+    # On a CPU, a band is blended from few rows and stays in the nearest cache.
+    step = band_length(scores, size[1] * len(scores) * (RESIZE_SHARE if scores.is_cpu else 1))
     return [slice(start, min(start + step, size[0])) for start in range(0, size[0], step)]
 
 

@@ -1,20 +1,68 @@
-"""A linear layer that takes the fastest route on the device at hand."""
+"""Linear layers and products that take the fastest route on the device at hand."""
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dformerpp.ops.bands import join
 
-def linear(tokens: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` on a (batch, rows, columns, channels) map."""
-    if (
-        tokens.is_cpu
-        and tokens.dtype == torch.float32
+TYPICAL_TOKENS = 1200
+SMALLEST_PRODUCT = 5_000_000
+
+
+def _suits_onednn(tensor: Tensor) -> bool:
+    """PyTorch sends fp32 products to MKL, which runs at half speed on AMD processors. Convolutions go to oneDNN."""
+    return (
+        tensor.is_cpu
+        and tensor.dtype == torch.float32
         and torch.backends.mkldnn.is_available()
         and not torch.is_autocast_enabled("cpu")
         and not torch.compiler.is_compiling()
-    ):
-        # As a convolution, to reach oneDNN. fp32 products go to MKL, which runs at half speed on AMD processors.
+    )
+
+
+def linear(tokens: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` on a (batch, rows, columns, channels) map."""
+    if weight.is_mkldnn:
+        return torch.ops.mkldnn._linear_pointwise(tokens, weight, bias, "none", [], "")
+    if _suits_onednn(tokens):
         image, kernel = tokens.contiguous().permute(0, 3, 1, 2), weight.contiguous()[:, :, None, None]
         return torch.mkldnn_convolution(image, kernel, bias, (0, 0), (1, 1), (1, 1), 1).permute(0, 2, 3, 1)
     return F.linear(tokens, weight, bias)
+
+
+def packed(weight: Tensor) -> Tensor:
+    """A weight that no longer changes, in the order in which `linear` is quickest with it on this CPU."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_TOKENS) if _suits_onednn(weight) else weight
+
+
+def product(first: Tensor, second: Tensor) -> Tensor:
+    """`first @ second` for two batches of matrices."""
+    if not _suits_onednn(first) or first[0].numel() * second.shape[2] < SMALLEST_PRODUCT:
+        return first @ second
+    return _Product.apply(first, second)
+
+
+def _multiply(first: Tensor, second: Tensor) -> Tensor:
+    if first.stride(1) == 1 and first.shape[1] > second.shape[2]:  # the left one is copied if it lies transposed
+        return _multiply(second.mT.contiguous(), first.mT).mT
+    multiply = torch.ops.mkldnn._linear_pointwise
+    return join(
+        [multiply(left, right.T, None, "none", [], "")[None] for left, right in zip(first, second, strict=True)], 0
+    )
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, first: Tensor, second: Tensor) -> Tensor:
+        ctx.save_for_backward(first, second)
+        return _multiply(first, second)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        (first, second), (wants_first, wants_second) = ctx.saved_tensors, ctx.needs_input_grad
+        return _multiply(grads[0], second.mT) if wants_first else None, _multiply(
+            first.mT, grads[0]
+        ) if wants_second else None

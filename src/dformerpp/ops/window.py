@@ -7,12 +7,14 @@ The gradients are written out because autograd would allocate a zeroed map for e
 """
 
 import math
-from itertools import product
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from dformerpp.ops.constants import cached_constant
 
 
 def _bordered(tokens: Tensor, window: int) -> Tensor:
@@ -21,7 +23,8 @@ def _bordered(tokens: Tensor, window: int) -> Tensor:
 
 def _shifts(bordered: Tensor, window: int) -> list[Tensor]:
     rows, columns = bordered.shape[1] - window + 1, bordered.shape[2] - window + 1
-    return [bordered[:, y : y + rows, x : x + columns] for y, x in product(range(window), repeat=2)]
+    strips = [bordered[:, y : y + rows] for y in range(window)]
+    return [strip[:, :, x : x + columns] for strip in strips for x in range(window)]
 
 
 def _neighbours(tokens: Tensor, window: int) -> list[Tensor]:
@@ -82,6 +85,9 @@ def window_sum(weights: Tensor, value: Tensor) -> Tensor:
     return _Sum.apply(weights, value)
 
 
+@cached_constant
 def window_inside(rows: int, columns: int, device: torch.device, window: int = 3) -> Tensor:
     """Which neighbours lie inside the map: booleans of shape (cells, 1, rows, columns, 1)."""
-    return torch.stack(_neighbours(torch.ones(1, rows, columns, 1, 1, device=device), window))[..., 0] > 0
+    down, right = (np.arange(side) + np.arange(window)[:, None] - window // 2 for side in (rows, columns))
+    inside = ((down >= 0) & (down < rows))[:, None, :, None] & ((right >= 0) & (right < columns))[:, None]
+    return torch.tensor(inside.reshape(-1, 1, rows, columns, 1), device=device)

@@ -1,6 +1,5 @@
 """What the benchmarks' converters have in common: finding a download's parts, and writing its frames."""
 
-import importlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ import numpy as np
 from dformerpp.console import log
 from dformerpp.data.findings import Findings
 from dformerpp.errors import InputError, listing
+from dformerpp.extras import library
 from dformerpp.preparation.writer import DatasetWriter
 
 
@@ -74,13 +74,6 @@ def require(source: Path, origins: Mapping[str, str]) -> list[Path]:
     return [path for path in found if path]
 
 
-def optional_library(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError:
-        raise InputError("This benchmark comes in MATLAB files. To read them: pip install h5py scipy") from None
-
-
 @contextmanager
 def official(*files: Path) -> Iterator[None]:
     """Names the files whose content is not what the official ones hold."""
@@ -95,7 +88,7 @@ def official(*files: Path) -> Iterator[None]:
 
 
 def read_matlab(path: Path) -> dict[str, Any]:
-    io = optional_library("scipy.io")
+    io = library("scipy.io")
     with official(path):
         return dict(io.loadmat(path, simplify_cells=True))
 

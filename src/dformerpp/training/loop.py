@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from dformerpp.console import log, progress
-from dformerpp.devices import tensor_float32
+from dformerpp.devices import TRAINING_MEGABYTES, keep_freed_memory, tensor_float32
 from dformerpp.errors import InputError
 from dformerpp.processes import on_stop_signal, summed
 from dformerpp.training.objectives import Objective
@@ -33,6 +33,8 @@ class Loop:
     def __init__(self, fabric: Fabric, objective: Objective, samples: Dataset[Any], run: Run, state: State) -> None:
         self.fabric, self.objective, self.samples, self.run, self.state = fabric, objective, samples, run, state
         self.plan, self.settings = state.plan, state.plan.settings
+        if fabric.device.type == "cpu":
+            keep_freed_memory(TRAINING_MEGABYTES)
         if fabric.world_size > 1 and fabric.device.type == "cuda":
             nn.SyncBatchNorm.convert_sync_batchnorm(objective)
         objective.model.load_state_dict(objective.model.state_dict() | dict(state.model))

@@ -29,7 +29,7 @@ from dformerpp.weights.sources import load_weights
 USUAL_SCHEDULE, DINO_SCHEDULE, CACHED_SCHEDULE = (100, 4000), (30, 6000), (6, 2000)
 # On fewer validation frames, the best score is more likely luck than a better model than the last.
 FEWEST_FRAMES_TO_PICK_BY = 20
-FEW_FRAMES = 100
+FEW_FRAMES, MANY_CLASSES = 100, 20
 # (from scratch, from --init)
 USUAL_RATES, DINO_RATES = (1e-3, 1e-4), (3e-3, 6e-4)
 USUAL_SIZE, NANO_SIZE = (480, 640), (240, 320)
@@ -80,9 +80,7 @@ def make_plan(
     dataset: Dataset, recipe: Recipe, overrides: Mapping[str, Any], device: torch.device
 ) -> tuple[Plan, dict[str, torch.Tensor]]:
     """The plan of a segmentation run, and the tensors to start from."""
-    start = make_start(
-        recipe, overrides, dino_base="dino-few" if len(dataset.listed_for_training()) <= FEW_FRAMES else "dino"
-    )
+    start = make_start(recipe, overrides, dino_base=_dino_recipe(dataset))
     model, init, settings = start.model, start.init, start.settings
     teacher = _checked_teacher(settings.teacher, dataset) if settings.teacher else None
     if start.variant.inputs != "rgb":
@@ -135,6 +133,12 @@ def provenance_of(
             f"Validation scores will be too high: this run, its --init or its teacher trains on {seen} of those frames."
         )
     return Provenance(trained=tuple(sorted(trained)), validated=validated)
+
+
+def _dino_recipe(dataset: Dataset) -> str:
+    if len(dataset.listed_for_training()) > FEW_FRAMES:
+        return "dino"
+    return "dino-rare" if len(dataset.classes.names) >= MANY_CLASSES else "dino-few"
 
 
 def _checked_teacher(source: str, dataset: Dataset) -> Weights:

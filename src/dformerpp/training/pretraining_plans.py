@@ -24,6 +24,8 @@ PIXELS_AT_ONCE = {"cuda": 128 * 224**2, "mps": 16 * 224**2, "cpu": 16 * 224**2}
 def create_pretraining_model(plan: Plan) -> PretrainingModel:
     segmenter = plan.config.create_model(plan.settings.drop_path)
     segmenter.recompute_activations(plan.settings.checkpoint_activations)
+    if plan.settings.compile:
+        segmenter.compile_blocks()
     encoder = segmenter.encoder
     assert isinstance(encoder, RGBDEncoder)
     head = ClassifierHead if plan.objective == "classify" else TokenHead

@@ -22,7 +22,7 @@ from dformerpp.data.frames import Frame, fitted
 from dformerpp.data.sensor import degraded
 from dformerpp.devices import one_thread_a_frame
 from dformerpp.files import read_ahead
-from dformerpp.inference.runtime import TorchRuntime
+from dformerpp.inference.runtimes.pytorch import TorchRuntime
 from dformerpp.models import Preprocessor
 from dformerpp.training.settings import Settings
 from dformerpp.weights.format import Config

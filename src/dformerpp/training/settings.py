@@ -108,6 +108,7 @@ class Settings(Schema):
     seed: int = Field(default=0, ge=0)
     precision: Precision | None = None
     checkpoint_activations: bool = False
+    compile: bool = False
     workers: int | None = Field(default=None, ge=0, le=256)
     cache_gb: float = Field(default=DEFAULT_GIGABYTES, ge=0)
     save_minutes: float = Field(default=5, ge=0)

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from dformerpp.console import log
 from dformerpp.devices import has_bf16
 from dformerpp.errors import InputError, listing
-from dformerpp.inference.segmenter import default_precision
 from dformerpp.models import Preprocessing, Variant
 from dformerpp.models.sizes import DINO_MODELS, check_model
 from dformerpp.models.two_backbones import PREFIX, create_backbone
@@ -45,13 +44,12 @@ class Start:
 
     def resolved(self, config: Config, device: torch.device, **chosen: Any) -> Settings:
         """The settings with nothing left open, given the choices that depend on the task."""
-        automatic = ("bf16" if has_bf16(device) else "fp16") if device.type == "cuda" else None
         common = {
             "size": config.size or "own",
             "crop": config.reference_size,
             "channel_order": config.preprocessing.channel_order,
             "depth_encoding": config.preprocessing.depth_encoding,
-            "precision": self.settings.precision or automatic or default_precision(self.model, device),
+            "precision": self.settings.precision or training_precision(self.model, device),
             **self.variant.changes(),
         }
         return self.settings.model_copy(update=common | chosen)
@@ -64,6 +62,12 @@ class Start:
             self.init.load_into(model, fresh)
         elif self.init:
             _transfer(self.init, model, fresh)
+
+
+def training_precision(model: str, device: torch.device) -> str:
+    if device.type == "cuda":
+        return "bf16" if has_bf16(device) else "fp16"
+    return "bf16" if model in DINO_MODELS and has_bf16(device) else "fp32"
 
 
 def make_start(

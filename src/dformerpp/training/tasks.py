@@ -17,7 +17,7 @@ from dformerpp.errors import InputError
 from dformerpp.evaluation.metrics import Scores
 from dformerpp.evaluation.report import write_report
 from dformerpp.evaluation.scoring import score
-from dformerpp.inference.runtime import TorchRuntime
+from dformerpp.inference.runtimes.pytorch import TorchRuntime
 from dformerpp.inference.segmenter import Segmenter
 from dformerpp.inference.token_cache import TokenCache
 from dformerpp.models.dino import DinoDFormerPP
@@ -91,6 +91,8 @@ class Segment(_OnFrames):
         model.encoder.requires_grad_(settings.encoder_lr > 0)
         if isinstance(model, DinoDFormerPP):
             model.head.token_dropout = settings.token_dropout
+        if settings.compile:
+            model.compile_blocks()
         if settings.freeze_depth:
             _freeze_depth_stream(model)
         cache = _token_cache(plan) if plan.caches_tokens(fabric.device) else None

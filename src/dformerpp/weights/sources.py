@@ -9,6 +9,7 @@ from dformerpp.errors import InputError
 from dformerpp.files import StrPath
 from dformerpp.models import SegmentationModel
 from dformerpp.weights.authors import read_checkpoint
+from dformerpp.weights.exports import RUNNABLE, SUFFIXES, read_export
 from dformerpp.weights.format import CONFIG, FRAMES, TENSORS, Weights, read_folder
 
 BEST, LAST = "best", "last"
@@ -21,13 +22,15 @@ DEFAULT = "nyu-small"
 
 
 def load_weights(source: StrPath | Weights | None) -> Weights:
-    """Takes a bundled name, a run, a weights folder, one of the authors' files or `hf:owner/repository`."""
+    """Takes a bundled name, a run, a weights folder, an export, an authors' file or `hf:owner/repository`."""
     if isinstance(source, Weights):
         return source
     name = DEFAULT if source is None else os.fspath(source)
     if source is None or (name in BUNDLED and not Path(name).exists()):
         return load_bundled(name)
     path = _download(name) if name.startswith(HUB_PREFIX) else Path(name)
+    if path.suffix in SUFFIXES.values() and (path.is_file() or (path / "Manifest.json").exists()):
+        return read_export(path)
     if path.is_file():
         if path.name not in (CONFIG, TENSORS):
             return read_checkpoint(path)
@@ -40,6 +43,8 @@ def load_weights(source: StrPath | Weights | None) -> Weights:
     for folder in path, path / BEST, path / LAST:
         if (folder / CONFIG).is_file():
             return read_folder(folder)
+    if exports := [file for suffix in RUNNABLE if (file := path / f"model{suffix}").is_file()]:
+        return read_export(exports[0])
     raise InputError(f"{name} holds no {CONFIG}, nor do {BEST}/ and {LAST}/ in it. Name a run or a weights folder.")
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from dformerpp.extras import library
 from dformerpp.preparation.benchmarks.authors import authors_folder, read_authors
 from dformerpp.preparation.downloads import (
     Benchmark,
@@ -11,7 +12,6 @@ from dformerpp.preparation.downloads import (
     SourceFrame,
     numbered,
     official,
-    optional_library,
     read_matlab,
     require,
 )
@@ -51,7 +51,7 @@ def read(source: Path) -> Benchmark:
 
 
 def _entry(data: Path, key: str, index: int) -> np.ndarray:
-    with optional_library("h5py").File(data) as file:
+    with library("h5py").File(data) as file:
         return np.ascontiguousarray(file[key][index].T)  # MATLAB stores the axes in reverse
 
 

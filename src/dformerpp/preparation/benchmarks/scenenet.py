@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,13 +14,14 @@ from dformerpp.data.labels import read_mask
 from dformerpp.data.splits import evenly
 from dformerpp.errors import InputError
 from dformerpp.preparation.downloads import Benchmark, Made, SourceFrame, find, numbered, official, require
+from dformerpp.protobuf import read_fields
 
 CLASSES = "bed books ceiling chair floor furniture objects picture sofa table tv wall window".split()  # noqa: SIM905
 # Neighbouring views are nearly the same. These many of each trajectory are the usual subset.
 VIEWS = {"train": 3, "val": 6}
 TABLE = {"write_class13_nyuv2_labels.py": "https://github.com/jmccormac/pySceneNetRGBD; it is read, and never run"}
 FIELDS_OF_VIEW = (45, 60)
-# Field numbers in the protobuf files.
+# Field numbers in the protobuf files, whose schema is not installable.
 TRAJECTORIES = 1
 INSTANCES, TRAJECTORY_VIEWS, RENDER_PATH = 2, 3, 4
 INSTANCE_ID, WORDNET_ID, INSTANCE_TYPE, BACKGROUND = 1, 2, 4, 1
@@ -38,7 +38,7 @@ def read(source: Path, *, every_view: bool = False) -> Benchmark:
         top = find(source, split)
         for file in sorted(source.glob(pattern := f"scenenet_rgbd_{split}*.pb")) + sorted(source.glob(f"*/{pattern}")):
             with official(file, table):
-                for trajectory in map(_fields, _fields(file.read_bytes())[TRAJECTORIES]):
+                for trajectory in map(read_fields, read_fields(file.read_bytes())[TRAJECTORIES]):
                     path = trajectory[RENDER_PATH][0].decode()
                     if top and re.fullmatch(r"\d+/\d+", path) and (top / path).is_dir():
                         count = len(trajectory[TRAJECTORY_VIEWS]) if every_view else views
@@ -57,7 +57,7 @@ def _frames(
 ) -> list[SourceFrame]:
     classes = {
         each[INSTANCE_ID][0]: class_of[each[WORDNET_ID][0]]
-        for each in map(_fields, trajectory[INSTANCES])
+        for each in map(read_fields, trajectory[INSTANCES])
         if each[INSTANCE_TYPE] != [BACKGROUND] and each[WORDNET_ID]
     }
     folder = top / path
@@ -70,7 +70,7 @@ def _frames(
             Made(_labels, folder / f"instance/{number}.png", classes),
         )
         for view in evenly(trajectory[TRAJECTORY_VIEWS], count)
-        for number in _fields(view)[FRAME_NUMBER][:1] or [0]
+        for number in read_fields(view)[FRAME_NUMBER][:1] or [0]
     ]
 
 
@@ -87,29 +87,3 @@ def _along_the_axis(path: Path) -> np.ndarray:
 def _labels(path: Path, classes: Mapping[int, int]) -> np.ndarray:
     mask = read_mask(path)
     return mask.mapped(np.array([classes.get(instance, 0) for instance in mask.values.tolist()], np.uint8))
-
-
-def _fields(message: bytes) -> dict[int, list[Any]]:
-    """A protobuf message by field number. The schema is under the GPL, and only a few numbers of it are needed."""
-    fields: dict[int, list[Any]] = defaultdict(list)
-    position = 0
-
-    def number() -> int:
-        nonlocal position
-        start = position
-        while message[position] & 0x80:
-            position += 1
-        position += 1
-        return sum((byte & 0x7F) << 7 * place for place, byte in enumerate(message[start:position]))
-
-    while position < len(message):
-        field, wire_type = divmod(number(), 8)
-        if wire_type == 0:
-            fields[field].append(number())
-            continue
-        length = number() if wire_type == 2 else {1: 8, 5: 4}[wire_type]
-        if position + length > len(message):
-            raise EOFError("a message runs past the end")
-        fields[field].append(message[position : position + length])
-        position += length
-    return fields

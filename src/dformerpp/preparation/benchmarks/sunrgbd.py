@@ -5,6 +5,7 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from dformerpp.data.depth import SUN_UNIT
+from dformerpp.extras import library
 from dformerpp.preparation.benchmarks.authors import authors_folder, read_authors
 from dformerpp.preparation.downloads import (
     Benchmark,
@@ -13,7 +14,6 @@ from dformerpp.preparation.downloads import (
     find,
     numbered,
     official,
-    optional_library,
     read_matlab,
     require,
 )
@@ -35,7 +35,7 @@ def read(source: Path) -> Benchmark:
         return read_authors(root, SUN_CLASSES, COUNTS, SUN_UNIT)
     top, metadata, labels, split_file = require(source, FILES)
     top = next((sensor.parent for name in SENSORS if (sensor := find(top, name))), top)
-    optional_library("h5py")
+    library("h5py")
     with official(metadata, split_file):
         train = {_within(folder) for folder in np.ravel(read_matlab(split_file)["alltrain"])}
         frames = [
@@ -59,5 +59,5 @@ def _within(path: str) -> PurePosixPath:
 
 
 def _labels(path: Path, index: int) -> np.ndarray:
-    with optional_library("h5py").File(path) as file:
+    with library("h5py").File(path) as file:
         return np.ascontiguousarray(file[file["SUNRGBD2Dseg/seglabel"][index][0]][()].T, np.uint8)

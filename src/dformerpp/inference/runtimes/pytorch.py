@@ -1,4 +1,4 @@
-"""The part of inference that depends on what runs the model."""
+"""Running a model in PyTorch."""
 
 from contextlib import AbstractContextManager
 from typing import Any
@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 
 from dformerpp.data.frames import Frame
-from dformerpp.devices import DTYPES, tensor_float32
+from dformerpp.devices import DTYPES, INFERENCE_MEGABYTES, keep_freed_memory, tensor_float32
+from dformerpp.inference.passes import Passes, run_passes, working_size
+from dformerpp.inference.runtimes.cuda_graph import GraphReplay
+from dformerpp.inference.score_map import ScoreMap
 from dformerpp.inference.token_cache import TokenCache, digest
 from dformerpp.models import Preprocessor
 from dformerpp.models.dino import DinoDFormerPP
@@ -18,13 +21,33 @@ ENCODING_VERSION = "0.1.0"
 
 
 class TorchRuntime:
-    def __init__(self, weights: Weights, device: torch.device, precision: str, cache: TokenCache | None = None) -> None:
+    def __init__(
+        self,
+        weights: Weights,
+        device: torch.device,
+        precision: str,
+        cache: TokenCache | None = None,
+        *,
+        compile: bool = False,
+    ) -> None:
+        self.config = weights.config
         self.device, self.dtype, self.cache = device, DTYPES[precision], cache
+        if device.type == "cpu":
+            keep_freed_memory(INFERENCE_MEGABYTES)
         self.preprocessor = Preprocessor(weights.config.preprocessing).to(device)
         self.model = weights.create_model().freeze(self.dtype).to(device)
+        if compile:
+            self.model.compile_blocks()
+        else:
+            self.model.pack(self.dtype)
+        self._replay = GraphReplay(self.coarse_logits) if compile and device.type == "cuda" else None
         if cache and isinstance(self.model, DinoDFormerPP):
             label = f"{weights.config.model} {precision} {device.type} {torch.__version__} {ENCODING_VERSION}"
             self._encoder_digest = digest(label, self.model.encoder.parameters())
+
+    def scores(self, frame: Frame, passes: Passes) -> ScoreMap:
+        inputs = self.encode(frame.resized(working_size(self.config, frame.size, passes)))
+        return run_passes(self._replay or self.coarse_logits, inputs, passes, self.config.reference_size, frame.size)
 
     def encode(self, frame: Frame) -> Tensor:
         return frame.encoded(self.preprocessor)

@@ -1,0 +1,256 @@
+"""`benchmark`: latency, throughput and peak memory, each configuration in a process of its own."""
+
+import math
+import multiprocessing
+import re
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import torch
+from pydantic import Field
+
+from dformerpp.console import log
+from dformerpp.data.images import Size
+from dformerpp.data.labels import IGNORED, Classes
+from dformerpp.data.scenes import render_dataset, render_scene
+from dformerpp.devices import (
+    DTYPES,
+    TRAINING_MEGABYTES,
+    check_precision,
+    keep_freed_memory,
+    pick_device,
+    tensor_float32,
+)
+from dformerpp.errors import InputError
+from dformerpp.exporting.api import export
+from dformerpp.exporting.check import TOLERANCES
+from dformerpp.files import StrPath
+from dformerpp.inference.segmenter import Segmenter
+from dformerpp.models import Preprocessing, Variant
+from dformerpp.models.sizes import DINO_MODELS
+from dformerpp.ops import resized_cross_entropy
+from dformerpp.schema import Schema, SizeField, format_size
+from dformerpp.training.optimizers import create_optimizer
+from dformerpp.training.settings import Settings
+from dformerpp.training.start import training_precision
+from dformerpp.weights.format import Config, Weights
+from dformerpp.weights.sources import DEFAULT, load_weights
+
+CLASSES, WARM_UP_CALLS, RENDERED_CALIBRATION_FRAMES = 40, 2, 12
+Job = Callable[[], object]
+Outcome = TypeVar("Outcome")
+
+
+class Case(Schema):
+    model: str | None = None
+    """A model's name, for random weights."""
+    weights: str | None = None
+    variant: Variant = Variant()
+    backend: Literal["torch", "onnx", "openvino"] = "torch"
+    precision: Literal["auto", "fp32", "bf16", "fp16", "int8"] = "auto"
+    size: SizeField = (480, 640)
+    training: bool = False
+    batch_size: int = Field(default=1, ge=1)
+    device: str = "auto"
+    compile: bool = False
+    repeats: int = Field(default=5, ge=1)
+
+    def load(self) -> Weights:
+        """The weights, set to see a frame at `size`."""
+        if self.weights:
+            loaded = load_weights(self.weights)
+            return replace(loaded, config=loaded.config.model_copy(update={"size": self.size}))
+        labels = Classes(classes={number: str(number) for number in range(CLASSES)})
+        parts = {"reference_size": (480, 640), "size": self.size, "preprocessing": Preprocessing(), "labels": labels}
+        config = Config.parse({"model": self.model, "variant": self.variant, **parts}, "Settings")
+        torch.manual_seed(0)
+        return Weights(str(self.model), config, config.create_model().state_dict())
+
+    def export_into(self, folder: Path, calibration: StrPath | None = None) -> Path | None:
+        if self.backend == "torch":
+            return None
+        precision = self.precision if self.precision in ("int8", "fp16") else None
+        if precision == "int8" and not calibration:
+            render_dataset(calibration := folder / "scenes", {"train": RENDERED_CALIBRATION_FRAMES}, self.size)
+        options: dict[str, Any] = {"calibration": calibration} if precision == "int8" else {}
+        return export(self.load(), out=folder, format=self.backend, size=self.size, precision=precision, **options).path
+
+    def segmenter(self, exported: Path | None = None) -> Segmenter:
+        precision = "auto" if exported and self.precision in ("int8", "fp16") else self.precision
+        return Segmenter(exported or self.load(), self.device, precision, compile=self.compile)
+
+
+@dataclass(frozen=True)
+class Timing:
+    name: str
+    mode: str
+    backend: str
+    precision: str
+    size: str
+    batch_size: int
+    seconds: float
+    """The median, for one frame from arrays to labels, or for one training step."""
+    frames_per_second: float
+    peak_megabytes: float
+    """Of the whole process, or on CUDA of the tensors on the device."""
+    error: float
+    """The relative error of the probabilities, against PyTorch in fp32 on the CPU."""
+    within_tolerance: bool
+
+
+def benchmark(
+    models: Sequence[str] = (),
+    weights: Sequence[StrPath] = (),
+    *,
+    backends: Sequence[str] = ("torch",),
+    precisions: Sequence[str] = ("auto",),
+    sizes: Sequence[str | Size] = ("480x640",),
+    training: bool = False,
+    batch_size: int = 2,
+    settings: Mapping[str, Any] | None = None,
+    calibration: StrPath | None = None,
+    compile: bool = False,
+    repeats: int = 5,
+    device: str = "auto",
+) -> list[Timing]:
+    """Times every combination. A script that calls this needs `if __name__ == "__main__":`.
+
+    Args:
+        models: names, which get random weights and 40 classes. With neither these nor `weights`, nyu-small is timed.
+        batch_size: of a training step. Inference takes one frame at a time.
+        settings: the variant of `models`.
+        calibration: a dataset folder for int8. By default it is calibrated on rendered scenes.
+    """
+    variant = Variant(**Settings.parse(settings or {}, "Settings").variant_changes())
+    subjects = [{"model": name} for name in models] + [{"weights": str(each)} for each in weights]
+    common = {"training": training, "batch_size": batch_size if training else 1, "variant": variant}
+    common |= {"device": device, "compile": compile, "repeats": repeats}
+    cases = [
+        Case.parse({**subject, **common, "backend": backend, "precision": precision, "size": size}, "Settings")
+        for subject, backend, precision, size in product(
+            subjects or [{"weights": DEFAULT}], backends, precisions, sizes
+        )
+    ]
+    if not (possible := [case for case in cases if _is_possible(case)]):
+        raise InputError("No such combination exists. Only torch trains, int8 is OpenVINO's, and ONNX has no bf16.")
+    timings = []
+    for case in possible:
+        log.info(f"Timing {case.model or case.weights}: {case.backend}, {case.precision}, {format_size(case.size)}.")
+        with tempfile.TemporaryDirectory() as folder:
+            timings.append(in_new_process(measure, case, case.export_into(Path(folder), calibration)))
+    return timings
+
+
+def _is_possible(case: Case) -> bool:
+    lacking = {"torch": ("int8",), "onnx": ("int8", "bf16"), "openvino": ("fp16",)}[case.backend]
+    return case.precision not in lacking and (case.backend == "torch" or not case.training)
+
+
+def in_new_process(function: Callable[..., Outcome], *arguments: Any) -> Outcome:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def measure(case: Case, exported: Path | None) -> Timing:
+    device = pick_device(case.device)
+    if case.training and case.precision == "auto":
+        case = case.model_copy(update={"precision": training_precision(case.load().config.model, device)})
+    segmenter = None if case.training else case.segmenter(exported)
+    (seconds,) = median_seconds([prediction(case, segmenter) if segmenter else training_step(case)], case.repeats)
+    peak = peak_megabytes(device)
+    segmenter = segmenter or case.segmenter()
+    error = error_against_fp32(case, segmenter)
+    precision = segmenter.precision if case.precision == "auto" else case.precision
+    name, mode = str(case.model or case.weights), "training" if case.training else "inference"
+    shown = name, mode, case.backend, precision, format_size(case.size), case.batch_size
+    return Timing(*shown, seconds, case.batch_size / seconds, peak, error, error <= TOLERANCES[precision])
+
+
+def _predictor(case: Case, segmenter: Segmenter) -> Callable[[], Any]:
+    scene, unit = render_scene(0, case.size), "raw" if segmenter.config.preprocessing.raw else None
+    return lambda: segmenter.predict(scene.rgb, scene.depth, depth_unit=unit)
+
+
+def prediction(case: Case, segmenter: Segmenter) -> Job:
+    predict = _predictor(case, segmenter)
+    for _ in range(3 * case.compile):  # compiling, and capturing a CUDA graph
+        predict()
+    return lambda: predict().labels
+
+
+def error_against_fp32(case: Case, segmenter: Segmenter) -> float:
+    reference = Segmenter(case.load(), "cpu", "fp32")
+    found, expected = (torch.from_numpy(_predictor(case, each)().probabilities) for each in (segmenter, reference))
+    return float(
+        ((found - expected).square().sum(dtype=torch.float64) / expected.square().sum(dtype=torch.float64)).sqrt()
+    )
+
+
+def training_step(case: Case) -> Job:
+    """Forward, loss, backward and AdamW, on a batch that is already on the device."""
+    device, weights = pick_device(case.device), case.load()
+    check_precision(case.precision, device)
+    if device.type == "cpu":
+        keep_freed_memory(TRAINING_MEGABYTES)
+    model = weights.create_model().to(device)
+    model.encoder.requires_grad_(weights.config.model not in DINO_MODELS)
+    if case.compile:
+        model.compile_blocks()
+    inputs = torch.randn(case.batch_size, 4, *case.size, device=device)
+    labels = torch.randint(len(weights.require_classes().names), (case.batch_size, *case.size), device=device)
+
+    def loss() -> torch.Tensor:
+        return (
+            resized_cross_entropy(model.coarse_logits(inputs[:, :3], inputs[:, 3:]), labels, IGNORED) / labels.numel()
+        )
+
+    return optimised(model, loss, case.precision, device)
+
+
+def optimised(model: torch.nn.Module, loss: Callable[[], torch.Tensor], precision: str, device: torch.device) -> Job:
+    optimizer = create_optimizer(model, Settings())
+    for group in optimizer.param_groups:
+        group["lr"] = 6e-5
+
+    def step() -> None:
+        with tensor_float32(device, allowed=True):
+            with torch.autocast(device.type, DTYPES[precision], enabled=precision != "fp32"):
+                value = loss()
+            value.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def median_seconds(jobs: Sequence[Job], repeats: int) -> list[float]:
+    """The jobs take turns, so that whatever else the machine does falls on all alike."""
+    times: list[list[float]] = [[] for _ in jobs]
+    for _ in range(WARM_UP_CALLS + repeats):
+        for job, seconds in zip(jobs, times, strict=True):
+            start = time.perf_counter()
+            job()
+            if torch.accelerator.is_available():
+                torch.accelerator.synchronize()
+            seconds.append(time.perf_counter() - start)
+    return [statistics.median(seconds[WARM_UP_CALLS:]) for seconds in times]
+
+
+def peak_megabytes(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 1e6
+    if (status := Path("/proc/self/status")).exists():  # Linux's getrusage would count the parent's peak
+        return int(re.findall(r"VmHWM:\s*(\d+)", status.read_text())[0]) * 1024 / 1e6
+    if sys.platform == "win32":
+        return math.nan
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6

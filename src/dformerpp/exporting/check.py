@@ -1,0 +1,31 @@
+"""Comparing a faster way to run some weights with PyTorch in fp32."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+
+from dformerpp.data.depth import interpret
+from dformerpp.data.frames import Frame
+from dformerpp.data.images import Size
+from dformerpp.data.scenes import render_scene
+from dformerpp.inference.runtimes.pytorch import TorchRuntime
+from dformerpp.models.preprocessing import DepthKind
+from dformerpp.weights.format import Weights
+
+# Runtimes round alike to about 1e-6, but the grey encodings of depth can then differ by a whole level.
+TOLERANCES = {"fp32": 1e-3, "bf16": 0.02, "fp16": 0.02, "int8": 0.1}
+
+
+def rendered_frame(size: Size, kind: DepthKind) -> Frame:
+    scene = render_scene(1, size)
+    return Frame("a rendered scene", scene.rgb, interpret(scene.depth, "mm" if kind == "metric" else kind))
+
+
+@torch.inference_mode()
+def probability_error(weights: Weights, frames: Sequence[Frame], logits_of: Callable[[Frame], np.ndarray]) -> float:
+    """The relative error of the probabilities, over frames that are at the size at which the model is to see them."""
+    runtime = TorchRuntime(weights, torch.device("cpu"), "fp32")
+    expected = torch.cat([runtime.coarse_logits(runtime.encode(frame)) for frame in frames]).softmax(1)
+    found = torch.cat([torch.tensor(logits_of(frame)) for frame in frames]).softmax(1)
+    return float((found - expected).double().norm() / expected.double().norm())

@@ -1,0 +1,60 @@
+"""The graph that every export holds: from raw colour and depth to labels."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dformerpp.models import Preprocessor
+from dformerpp.models.dino import DinoDFormerPP
+from dformerpp.models.network import DFormerPP
+from dformerpp.weights.exports import Interface
+from dformerpp.weights.format import Weights
+
+
+class WholeModel(nn.Module):
+    def __init__(self, weights: Weights, interface: Interface, *, autocast: bool = False) -> None:
+        """With `autocast`, the encoder computes in fp16. The head never does: its factorisation would overflow."""
+        super().__init__()
+        self.interface, self.autocast = interface, autocast
+        self.preprocessor = Preprocessor(weights.config.preprocessing)
+        self.model = weights.create_model().freeze()
+        if isinstance(self.model, DinoDFormerPP):
+            self.model.fix_size(interface.size)
+        self.values: Tensor
+        self.register_buffer("values", torch.from_numpy(weights.require_classes().values.astype("int32")))
+        self.eval()
+
+    def example(self, batch: int) -> tuple[Tensor, Tensor]:
+        return torch.zeros(batch, *self.interface.size, 3, dtype=torch.uint8), torch.ones(batch, *self.interface.size)
+
+    def forward(self, rgb: Tensor, depth: Tensor) -> tuple[Tensor, ...]:
+        """Labels and logits, then the tensors at the encoder's two ends."""
+        # TensorRT takes uint8 only if the first thing done to it is a cast.
+        colour, shape = self.preprocessor(rgb.float().permute(0, 3, 1, 2), depth[:, None], self.interface.depth_kind)
+        model = self.model
+        with torch.autocast("cpu", torch.float16) if self.autocast else nullcontext():
+            features = [model.tokens(colour)] if isinstance(model, DinoDFormerPP) else model.encoder(colour, shape)[-3:]
+        features = [each.float() for each in features]
+        if isinstance(model, DFormerPP):
+            logits = model.head(features)
+        else:
+            logits = model.get_submodule("head")(features[0], colour, shape)
+        numbers = F.interpolate(logits, self.interface.size, mode="bilinear").argmax(1)
+        return self.values[numbers], logits, colour, shape, *features
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Converters say much about their own insides, and nothing that a user could act on."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            yield
+    finally:
+        logging.disable(before)

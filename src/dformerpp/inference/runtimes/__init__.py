@@ -1,0 +1,12 @@
+"""What runs a model: PyTorch, ONNX Runtime or OpenVINO."""
+
+from typing import Protocol
+
+from dformerpp.data.frames import Frame
+from dformerpp.inference.passes import Passes
+from dformerpp.inference.score_map import ScoreMap
+
+
+class Runtime(Protocol):
+    def scores(self, frame: Frame, passes: Passes) -> ScoreMap:
+        """Several threads may call it at once."""

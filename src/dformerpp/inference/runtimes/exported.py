@@ -1,0 +1,117 @@
+"""Running ONNX and OpenVINO exports."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from dformerpp.data.frames import Frame, check_modality
+from dformerpp.errors import InputError
+from dformerpp.extras import library
+from dformerpp.inference.passes import ONE_PASS, Passes
+from dformerpp.inference.score_map import ScoreMap
+from dformerpp.models.preprocessing import log_depth
+from dformerpp.weights.exports import ENCODER_INPUTS, FEATURES, ExportedWeights, Interface
+from dformerpp.weights.format import Config
+
+
+def export_inputs(frame: Frame, config: Config, interface: Interface) -> dict[str, np.ndarray]:
+    """A frame as an export takes it: a batch of one, stretched to the export's size."""
+    check_modality(frame.depth.kind == "raw", config.preprocessing.raw, frame.name)
+    fitted = frame.resized(interface.size)
+    depth, kind = fitted.depth.values, frame.depth.kind
+    if kind != interface.depth_kind and config.variant.inputs != "rgb":
+        if interface.depth_kind != "metric" or config.preprocessing.depth_encoding not in ("log", "standard"):
+            raise InputError(
+                f"{frame.name} has {kind} depth, and this export takes {interface.depth_kind}. "
+                f"Export again with --depth-kind {kind}."
+            )
+        depth = log_depth(torch.from_numpy(depth), kind).exp().numpy()  # metres that encode just as it would
+    return {"rgb": fitted.rgb[None], "depth": depth[None]}
+
+
+class ExportRuntime(ABC):
+    def __init__(self, weights: ExportedWeights) -> None:
+        self.weights = weights
+
+    @abstractmethod
+    def logits(self, inputs: dict[str, np.ndarray]) -> np.ndarray: ...
+
+    def scores(self, frame: Frame, passes: Passes) -> ScoreMap:
+        if passes != ONE_PASS:
+            raise InputError(f"{self.weights.source} runs once, at one size. For scales or tiles, use its weights.")
+        logits = self.logits(export_inputs(frame, self.weights.config, self.weights.interface))
+        return ScoreMap.whole(torch.from_numpy(logits[0]), frame.size)
+
+
+class OnnxRuntime(ExportRuntime):
+    def __init__(self, weights: ExportedWeights, device: torch.device) -> None:
+        super().__init__(weights)
+        ort = library("onnxruntime")
+        options, self._run_options = ort.SessionOptions(), ort.RunOptions()
+        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # PyTorch wants the cores next
+        self._run_options.only_execute_path_to_fetches = True
+        providers: list[Any] = ["CPUExecutionProvider"]
+        if device.type == "cuda" and "CUDAExecutionProvider" in ort.get_available_providers():
+            providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index or 0, "use_tf32": 0}))
+        try:
+            self._session = ort.InferenceSession(weights.path, options, providers)
+        except Exception as error:  # its errors share no base class
+            raise InputError(f"ONNX Runtime cannot open {weights.path}: {error} Export it again.") from error
+
+    def logits(self, inputs: dict[str, np.ndarray]) -> np.ndarray:
+        return np.asarray(self._session.run(["logits"], inputs, self._run_options)[0])
+
+
+class OpenVinoRuntime(ExportRuntime):
+    """On the CPU, in three parts. OpenVINO has one precision for a whole model, and bf16 is too coarse for depth."""
+
+    def __init__(self, weights: ExportedWeights, precision: str) -> None:
+        super().__init__(weights)
+        core = library("openvino").Core()
+        try:
+            model = core.read_model(weights.path)
+        except RuntimeError as error:
+            raise InputError(f"OpenVINO cannot open {weights.path}. Keep its .bin file beside it, whole.") from error
+        features = sorted(name for name in tensors_by_name(model) if name.startswith(FEATURES))
+        parts = [((), ENCODER_INPUTS, "fp32"), (ENCODER_INPUTS, features, precision)]
+        parts.append(((*ENCODER_INPUTS, *features), ["logits"], "fp32"))
+        self._lock, self._parts = threading.Lock(), []
+        for inputs, outputs, kind in parts if precision != "fp32" else [((), ["logits"], "fp32")]:
+            settings = {"INFERENCE_PRECISION_HINT": kind.replace("fp", "f"), "ENABLE_CPU_PINNING": False}
+            settings |= {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+            self._parts.append((core.compile_model(_part(model, inputs, outputs), "CPU", settings), outputs))
+
+    def logits(self, inputs: dict[str, np.ndarray]) -> np.ndarray:
+        known = dict(inputs)
+        with self._lock:
+            for part, outputs in self._parts:
+                given = [known[port.get_node().get_friendly_name()] for port in part.inputs]
+                known |= zip(outputs, part(given).to_tuple(), strict=True)
+        return known["logits"]
+
+
+def tensors_by_name(model: Any) -> dict[str, Any]:
+    operations = (each for each in model.get_ordered_ops() if each.get_type_name() != "Result")
+    return {name: port for operation in operations for port in operation.outputs() for name in port.get_names()}
+
+
+def _part(whole: Any, inputs: Sequence[str], outputs: Sequence[str]) -> Any:
+    ov, model = library("openvino"), whole.clone()
+    tensors = tensors_by_name(model)
+    for name in inputs:
+        parameter = ov.op.Parameter(tensors[name].get_element_type(), tensors[name].get_partial_shape())
+        parameter.set_friendly_name(name)
+        for consumer in tensors[name].get_target_inputs():
+            consumer.replace_source_output(parameter.output(0))
+    parameters, seen, waiting = [], set(), [tensors[name].get_node() for name in outputs]
+    while waiting:
+        if (node := waiting.pop()).get_instance_id() not in seen:
+            seen.add(node.get_instance_id())
+            parameters += [node] * (node.get_type_name() == "Parameter")
+            waiting += [source.get_node() for source in node.input_values()]
+    return ov.Model([tensors[name] for name in outputs], parameters)

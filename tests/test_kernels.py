@@ -1,0 +1,96 @@
+import os
+import subprocess
+import sys
+
+import numba
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import dformerpp
+import kernel_checks
+from dformerpp import InputError
+from dformerpp.ops import lanes, product
+from dformerpp.ops.fused import choose_backend
+from support import relative_error
+
+
+def test_the_cpu_kernel_agrees_with_the_plain_form():
+    kernel_checks.check_all("numba", "cpu")
+
+
+@given(st.tuples(st.integers(1, 3), st.integers(1, 6), st.integers(1, 40), st.integers(1, 3), st.integers(1, 6)))
+def test_the_cpu_kernel_at_any_shape(shape):
+    kernel_checks.check("numba", "cpu", shape)
+
+
+def test_the_vector_exponential_is_as_exact_as_float32():
+    @numba.njit
+    def exponentials(numbers):
+        for start in range(0, len(numbers), 16):
+            lanes.store(numbers, start, lanes.exp(lanes.load(numbers, start, 16)))
+        return numbers
+
+    numbers = np.append(np.linspace(-60, 1, 1599, dtype=np.float32), np.float32("nan"))
+    np.testing.assert_allclose(exponentials(numbers.copy()), np.exp(numbers.astype(float)), rtol=2e-7)
+
+
+def test_a_model_trains_the_same_on_both_back_ends_and_keeps_its_threads(monkeypatch):
+    model, inputs, gradients = dformerpp.create_model("dformerpp-nano").eval(), torch.randn(2, 4, 70, 90), []
+    threads = torch.get_num_threads()
+    for backend in "plain", "numba":
+        monkeypatch.setenv("DFORMERPP_ATTENTION", backend)
+        loss = model(inputs[:, :3], inputs[:, 3:]).square().mean()
+        gradients.append(torch.cat([each.flatten() for each in torch.autograd.grad(loss, list(model.parameters()))]))
+    assert 0 < relative_error(*gradients) < 1e-3  # ReLUs that are within rounding of zero flip
+    assert torch.get_num_threads() == threads
+
+
+def test_what_a_kernel_cannot_do_goes_to_the_plain_form(monkeypatch):
+    value = torch.zeros(1, 1, 1, 1, 24)
+    cases = (None, value, 9), (None, value, 25), (None, value.double(), 9), (None, value.to("meta"), 9)
+    assert [choose_backend(*case) for case in cases] == ["numba", "plain", "plain", "plain"]
+    monkeypatch.setenv("DFORMERPP_ATTENTION", "tritn")
+    with pytest.raises(InputError, match="Did you mean 'triton'"):
+        choose_backend(None, value, 9)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_large_products_and_their_gradients(transposed):
+    first, second = torch.randn(2, 900, 300, requires_grad=True), torch.randn(2, 300, 40, requires_grad=True)
+    pair = (second.mT, first.mT) if transposed else (first, second)
+    ours, expected = product(*pair), torch.matmul(*(each.double() for each in pair))
+    gradients = [torch.autograd.grad(each.sin().sum(), (first, second)) for each in (ours, expected)]
+    assert relative_error(ours, expected) < 1e-6
+    assert max(map(relative_error, *gradients)) < 1e-4
+
+
+def test_the_triton_kernel_agrees_with_the_plain_form_in_the_interpreter():
+    pytest.importorskip("triton")
+    arguments = [sys.executable, kernel_checks.__file__, "triton", "cpu"]  # Triton reads the variable on import
+    done = subprocess.run(arguments, capture_output=True, text=True, env=os.environ | {"TRITON_INTERPRET": "1"})
+    assert "agrees" in done.stdout, done.stderr
+
+
+@pytest.mark.parametrize("kernel", ["forward_kernel", "backward_kernel"])
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "taps"),
+    [(80, "fp16", 1), (90, "bf16", 1), *(pytest.param(n, "fp32", 4, marks=pytest.mark.slow) for n in (80, 90))],
+)
+def test_the_triton_kernel_compiles(kernel, architecture, dtype, taps, tmp_path, monkeypatch):
+    triton = pytest.importorskip("triton")
+    from triton.backends.compiler import GPUTarget
+
+    from dformerpp.ops import triton_kernels
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    function = getattr(triton_kernels, kernel)
+    names, constants = function.arg_names, {"TAPS": taps, "PRECISION": "ieee"}
+    types = dict.fromkeys(names, "*fp32") | dict.fromkeys(names[:5], f"*{dtype}") | {"tap_rows": "*i32"}
+    types |= dict.fromkeys(names[names.index("rows") :], "i32") | dict.fromkeys(constants, "constexpr")
+    source = triton.compiler.ASTSource(function, types, constants)
+    compiled = triton.compile(source, GPUTarget("cuda", architecture, 32))
+    assert f".target sm_{architecture}" in compiled.asm["ptx"]
+    assert compiled.asm["cubin"].startswith(b"\x7fELF")
