@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 QUICK = {"model": "dformerpp-nano", "size": "48x64", "steps": 4, "batch_size": 4, "validations": 1, "keep": "best"}
-PRETRAINING = {"model": "dformerpp-nano", "crop": "32x32", "steps": 3, "batch_size": 4, "validations": 1}
+PRETRAINING = {"model": "dformerpp-nano", "size": "32x32", "steps": 3, "batch_size": 4, "validations": 1}
 COMMAND = [sys.executable, "-m", "dformerpp"]
 
 

@@ -32,6 +32,26 @@ def test_help_needs_nothing_heavy():
     assert not imported & {"torch", "numpy"}
 
 
+def test_a_huge_header_is_refused_without_waiting_for_pytorch(tmp_path):
+    (tmp_path / "huge.pgm").write_bytes(b"P5 100000 100000 65535\n")
+    Image.new("RGB", (4, 4)).save(tmp_path / "rgb.png")
+    arguments = [
+        sys.executable,
+        "-X",
+        "importtime",
+        "-m",
+        "dformerpp",
+        "predict",
+        "rgb.png",
+        "huge.pgm",
+        "--out",
+        "out",
+    ]
+    done = subprocess.run(arguments, capture_output=True, text=True, cwd=tmp_path)
+    assert "Error: huge.pgm has over 64,000,000 pixels" in done.stderr
+    assert "torch" not in done.stderr
+
+
 def test_every_public_name_resolves():
     assert all(callable(getattr(dformerpp, name)) for name in dformerpp.__all__)
 

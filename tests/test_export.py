@@ -83,6 +83,7 @@ def test_an_export_that_disagrees_is_not_kept(onnx_file, weights, tmp_path, monk
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("model.onnx", "the earlier one")]
 
 
+@pytest.mark.slow
 def test_openvino_in_int8(weights, scenes, tmp_path):
     done = dformerpp.export(weights, out=tmp_path / "m.xml", format="openvino", size=SIZE, calibration=scenes)
     assert sorted(file.name for file in tmp_path.iterdir()) == ["m.bin", "m.xml"]

@@ -12,7 +12,7 @@ from torch import nn
 import dformerpp
 from dformerpp.models import position
 from dformerpp.models.geometry import Grid, geometry
-from dformerpp.models.layers import FeedForward
+from dformerpp.models.layers import FeedForward, add_branch
 from dformerpp.ops import bands
 from support import relative_error
 
@@ -142,7 +142,7 @@ def test_initial_values_and_stochastic_depth():
 
 def test_stochastic_depth_drops_whole_images_and_keeps_the_mean():
     update = nano(drop_path=0.25).encoder.stages[3].blocks[0].rgb_update
-    added = update._add(torch.zeros(2000, 2, 2, 1), torch.ones(2000, 2, 2, 1)).flatten(1)
+    added = add_branch(torch.zeros(2000, 2, 2, 1), torch.ones(2000, 2, 2, 1), update.drop_path).flatten(1)
     assert (added == added[:, :1]).all()
     assert added.unique().tolist() == pytest.approx([0, 4 / 3])
     assert added.mean().item() == pytest.approx(1, abs=0.04)
@@ -198,4 +198,4 @@ def test_the_route_for_other_devices_keeps_every_tensor_on_the_device():
 
 def test_unknown_model_names_the_nearest():
     with pytest.raises(dformerpp.InputError, match="Did you mean 'dformerpp-tiny'"):
-        dformerpp.create_model("dformer-tiny")
+        dformerpp.create_model("dformerpp-tny")

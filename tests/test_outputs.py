@@ -115,7 +115,7 @@ def test_a_folder_is_read_and_written_while_the_model_runs(run, scenes, tmp_path
 
         monkeypatch.setattr(owner, name, waiting)
 
-    meet_at(folders, "_write", 1)
+    meet_at(folders, "write_result", 1)
     meet_at(dformerpp.Segmenter, "segment", 2)
     meet_at(dformerpp.Segmenter, "read", 3)
     assert len(dformerpp.predict(scenes / "RGB", scenes / "Depth", out=tmp_path, weights=run)) == 32

@@ -61,6 +61,7 @@ def test_two_processes_score_exactly_as_one(scenes, two_process_run, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_two_processes_save_on_sigterm_and_resume_under_torchrun(scenes, two_process_run, tmp_path):
     process = start(training(scenes, tmp_path, "--devices", "2"), env=ONE_THREAD)
     wait_for_steps(process, tmp_path, 2)
@@ -143,6 +144,7 @@ def test_a_killed_run_ends_as_an_unbroken_one(kills, scenes, tmp_path):
     assert (run / "metrics.csv").read_text() == (unbroken / "metrics.csv").read_text()
 
 
+@pytest.mark.slow
 def test_a_mistake_found_by_a_child_process_is_one_message(scenes, two_process_run):
     with Run(two_process_run).claimed():
         done = command(*training(scenes, two_process_run, "--devices", "2"))

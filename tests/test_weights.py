@@ -89,7 +89,7 @@ def test_other_checkpoints_need_explicit_settings(theirs, scenes, tmp_path, scen
         (lambda state: state.update({"backbone.extra": torch.zeros(1)}), "unexpected: extra"),
         (lambda state: state.update({"backbone.norm2.bias": torch.zeros(3)}), "another shape"),
         (lambda state: state.update({"backbone.norm2.bias": torch.full((96,), torch.nan)}), "not finite"),
-        (lambda state: state.pop("backbone.patch_embed1.proj.weight"), "known size"),
+        (lambda state: state.pop("backbone.block1.0.norm1.weight"), "known size"),
     ],
 )
 def test_loading_is_strict(spoil, message, theirs, tmp_path):

@@ -47,7 +47,11 @@ def check(dataset: StrPath, out: StrPath | None = ".") -> DatasetReport:
     names = _frames_in_use(data, findings)
     survey = Survey(data, names, findings)
     if sheet and survey.readable:
-        write_sheet(sheet, data, survey.readable)
+        try:
+            write_sheet(sheet, data, survey.readable)
+        except OSError as error:  # the findings are worth having without it
+            findings.warn(f"{sheet} could not be written: {error.strerror}. Choose another --out.")
+            sheet = None
     found = findings.all()
     undescribed = data.description is None and not (data.root / DESCRIPTION).exists()
     return DatasetReport(

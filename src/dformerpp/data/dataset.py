@@ -121,7 +121,7 @@ class Dataset:
         files = {entry.name.lower(): entry for entry in self.root.iterdir()}
         with findings.noting(path := files.get(DESCRIPTION, self.root / DESCRIPTION)):
             if labelled and not path.is_file():
-                raise InputError(f"{path} is missing. `dformerpp check {self.root}` prints one to start from.")
+                raise InputError(f"{path} is missing. Save the one that `dformerpp check` prints there, and edit it.")
             if labelled:
                 self.description = read_description(path)
                 self.depth_unit = self.description.depth_unit

@@ -97,15 +97,13 @@ def export(
     with tempfile.TemporaryDirectory(prefix=".export-", dir=path.parent) as folder:
         with quietly():
             run = _write(format, loaded, interface, Path(folder, path.name), calibrating)
-        error = run and probability_error(
-            loaded, checked, lambda frame: run(export_inputs(frame, loaded.config, interface))
-        )
+        error = None if run is None else probability_error(loaded, interface, checked, run)
         if error is not None and not error <= TOLERANCES[precision]:
             raise InputError(
                 f"The export's probabilities are {error:.2%} off PyTorch's, where {TOLERANCES[precision]:.1%} is "
                 "allowed, so it was not kept. Use a higher precision."
             )
-        run = None  # it may hold the files open
+        del run  # it may hold the files open
         for file in Path(folder).iterdir():
             if (target := path.with_name(file.name)).is_dir():
                 shutil.rmtree(target)

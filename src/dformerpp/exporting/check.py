@@ -9,8 +9,10 @@ from dformerpp.data.depth import interpret
 from dformerpp.data.frames import Frame
 from dformerpp.data.images import Size
 from dformerpp.data.scenes import render_scene
+from dformerpp.inference.runtimes.exported import export_inputs
 from dformerpp.inference.runtimes.pytorch import TorchRuntime
 from dformerpp.models.preprocessing import DepthKind
+from dformerpp.weights.exports import Interface
 from dformerpp.weights.format import Weights
 
 # Runtimes round alike to about 1e-6, but the grey encodings of depth can then differ by a whole level.
@@ -23,9 +25,13 @@ def rendered_frame(size: Size, kind: DepthKind) -> Frame:
 
 
 @torch.inference_mode()
-def probability_error(weights: Weights, frames: Sequence[Frame], logits_of: Callable[[Frame], np.ndarray]) -> float:
-    """The relative error of the probabilities, over frames that are at the size at which the model is to see them."""
+def probability_error(
+    weights: Weights, interface: Interface, frames: Sequence[Frame], run: Callable[[dict[str, np.ndarray]], np.ndarray]
+) -> float:
+    """The relative error of the probabilities of an export, which `run` gives as logits, on frames of its size."""
     runtime = TorchRuntime(weights, torch.device("cpu"), "fp32")
     expected = torch.cat([runtime.coarse_logits(runtime.encode(frame)) for frame in frames]).softmax(1)
-    found = torch.cat([torch.tensor(logits_of(frame)) for frame in frames]).softmax(1)
+    found = torch.cat([torch.tensor(run(export_inputs(frame, weights.config, interface))) for frame in frames]).softmax(
+        1
+    )
     return float((found - expected).double().norm() / expected.double().norm())

@@ -14,10 +14,10 @@ from dformerpp.data.depth import UNITLESS, DepthUnit, parse_unit
 from dformerpp.data.frames import Frame
 from dformerpp.errors import InputError
 from dformerpp.files import StrPath, replacing
+from dformerpp.inference.outputs import PLY_START
 from dformerpp.schema import format_size
 
 IntrinsicsSource = str | Sequence[float] | np.ndarray
-PLY_START = b"ply\nformat binary_little_endian 1.0\ncomment written by dformerpp\n"
 PLY_TYPES = {"float": "<f4", "uchar": "u1", "int": "<i4"}
 NEAR_CENTRE = 0.1
 

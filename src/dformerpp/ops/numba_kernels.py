@@ -7,6 +7,7 @@ there a vector holds one token's channels. Every array is flat; `Operands` gives
 import math
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numba
@@ -33,9 +34,17 @@ LANES, CHANNELS, CELLS = 16, 24, 9
 TILE = LANES * CHANNELS
 NEVER = -1e30  # the score of a cell outside the map
 
-_kernel = numba.njit(cache=True, nogil=True, error_model="numpy")
 _inlined = numba.njit(inline="always")
 _one_launch_at_a_time = threading.Lock()  # not all of Numba's thread pools take two
+
+
+def _kernel(function: Callable[..., None], **options: bool) -> Any:
+    """Numba's cache watches this file alone: after a change to lanes.py, touch this one."""
+    compile_with = partial(numba.njit, function, nogil=True, error_model="numpy", **options)
+    try:
+        return compile_with(cache=True)
+    except RuntimeError:  # no folder may be written to
+        return compile_with()
 
 
 @_inlined
@@ -214,13 +223,13 @@ def _add_products(
             add_to(sums, at + number * CHANNELS, combine(eight, factors, (skip + number) * LANES + half))
 
 
-@numba.njit(cache=True, nogil=True, parallel=True)
+@partial(_kernel, parallel=True)
 def _forward_in_parts(parts: int, units: int, operands: Any, sizes: Any, results: Any) -> None:
     for part in numba.prange(parts):
         _forward(part * units // parts, (part + 1) * units // parts, operands, sizes, results)
 
 
-@numba.njit(cache=True, nogil=True, parallel=True)
+@partial(_kernel, parallel=True)
 def _backward_in_parts(parts: int, units: int, operands: Any, sizes: Any, results: Any) -> None:
     for part in numba.prange(parts):
         _backward(part * units // parts, (part + 1) * units // parts, operands, sizes, results)

@@ -36,12 +36,13 @@ def plan_classification(
     photos: PhotoFolders, start: Start, device: torch.device, processes: int
 ) -> tuple[Plan, dict[str, Tensor]]:
     settings, frames = start.settings, len(photos.train)
-    assert settings.crop is not None
-    config = _config(start, settings.crop, None)
+    if not isinstance(settings.size, tuple):
+        raise InputError("Photos are resized to one size for classifying. Give one, such as size=224x224.")
+    config = _config(start, settings.crop or settings.size, settings.size)
     batch_size = min(settings.batch_size, frames)
     chosen: dict[str, Any] = {"batch_size": batch_size, "keep": settings.keep or "best"}
     if "accumulate" not in settings.model_fields_set:
-        pixels = batch_size / processes * math.prod(settings.crop)
+        pixels = batch_size / processes * math.prod(config.reference_size)
         chosen["accumulate"] = max(1, min(math.ceil(pixels / PIXELS_AT_ONCE[device.type]), batch_size // processes))
     chosen["steps"] = choose_steps(settings.model_copy(update=chosen), start.model, frames, cached=False)
     plan = Plan(

@@ -25,7 +25,7 @@ FREE_ON_RESUME = frozenset({"workers", "cache_gb", "save_minutes", "checkpoint_a
 _USED_BY = {
     **dict.fromkeys(("rand_augment", "mixup", "cutmix", "erasing"), ("classify",)),
     **dict.fromkeys(("coarse_loss", "dice", "balance", "teacher_share", "token_dropout", "freeze_depth"), ("segment",)),
-    **dict.fromkeys(("size", "scales", "views", "jitter", "sensor_noise", "teacher"), ("segment", "distill")),
+    **dict.fromkeys(("scales", "views", "jitter", "sensor_noise", "teacher"), ("segment", "distill")),
     "smoothing": ("segment", "classify"),
 }
 

@@ -8,7 +8,7 @@ weight_decay: 0.05
 schedule: cosine
 warmup: 0.016667  # 5 epochs
 clip: 1
-crop: 224x224
+size: 224x224
 rand_augment: 9
 mixup: 0.8
 cutmix: 1
