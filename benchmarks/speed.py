@@ -49,6 +49,7 @@ def main() -> None:
     parser.add_argument("--model", default="dformerpp-tiny")
     parser.add_argument("--weights", help="in place of --model. The baseline is then Tiny")
     parser.add_argument("--exports", nargs="+", type=Path, default=[], help="of those weights, to time as well")
+    parser.add_argument("--frames", help="a dataset folder for the check against fp32")
     parser.add_argument("--sizes", nargs="+", default=["480x640"])
     parser.add_argument("--precisions", nargs="+", default=["fp32"])
     parser.add_argument("--training", type=int, metavar="BATCH", help="time a training step of so many frames")
@@ -58,7 +59,7 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     given = parser.parse_args()
     subject = {"weights": given.weights} if given.weights else {"model": given.model}
-    subject |= {key: vars(given)[key] for key in ("device", "compile", "repeats")}
+    subject |= {key: vars(given)[key] for key in ("device", "compile", "repeats", "frames")}
     for size in given.sizes:
         common = subject | {"size": size, "training": bool(given.training), "batch_size": given.training or 1}
         cases = {precision: speed.Case(**common, precision=precision) for precision in given.precisions}

@@ -10,17 +10,21 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+import numpy as np
 import torch
 from pydantic import Field
 
 from dformerpp.console import log
+from dformerpp.data.dataset import Dataset
 from dformerpp.data.images import Size
 from dformerpp.data.labels import IGNORED, Classes
 from dformerpp.data.scenes import render_dataset, render_scene
+from dformerpp.data.splits import evenly
 from dformerpp.devices import (
     DTYPES,
     TRAINING_MEGABYTES,
@@ -30,8 +34,8 @@ from dformerpp.devices import (
     tensor_float32,
 )
 from dformerpp.errors import InputError
-from dformerpp.exporting.api import export
-from dformerpp.exporting.check import TOLERANCES
+from dformerpp.exporting.api import CHECKED_FRAMES, export
+from dformerpp.exporting.check import TOLERANCES, rendered_frame
 from dformerpp.files import StrPath
 from dformerpp.inference.segmenter import Segmenter
 from dformerpp.models import Preprocessing, Variant
@@ -60,6 +64,8 @@ class Case(Schema):
     training: bool = False
     batch_size: int = Field(default=1, ge=1)
     device: str = "auto"
+    frames: str | None = None
+    """A dataset folder for calibrating and checking, in place of rendered scenes."""
     compile: bool = False
     repeats: int = Field(default=5, ge=1)
 
@@ -74,10 +80,11 @@ class Case(Schema):
         torch.manual_seed(0)
         return Weights(str(self.model), config, config.create_model().state_dict())
 
-    def export_into(self, folder: Path, calibration: StrPath | None = None) -> Path | None:
+    def export_into(self, folder: Path) -> Path | None:
         if self.backend == "torch":
             return None
         precision = self.precision if self.precision in ("int8", "fp16") else None
+        calibration: StrPath | None = self.frames
         if precision == "int8" and not calibration:
             render_dataset(calibration := folder / "scenes", {"train": RENDERED_CALIBRATION_FRAMES}, self.size)
         options: dict[str, Any] = {"calibration": calibration} if precision == "int8" else {}
@@ -127,12 +134,13 @@ def benchmark(
         models: names, which get random weights and 40 classes. With neither these nor `weights`, nyu-small is timed.
         batch_size: of a training step. Inference takes one frame at a time.
         settings: the variant of `models`.
-        calibration: a dataset folder for int8. By default it is calibrated on rendered scenes.
+        calibration: a dataset folder whose frames calibrate int8 and serve for the check. By default
+            rendered scenes do.
     """
     variant = Variant(**Settings.parse(settings or {}, "Settings").variant_changes())
     subjects = [{"model": name} for name in models] + [{"weights": str(each)} for each in weights]
     common = {"training": training, "batch_size": batch_size if training else 1, "variant": variant}
-    common |= {"device": device, "compile": compile, "repeats": repeats}
+    common |= {"device": device, "compile": compile, "repeats": repeats, "frames": calibration and str(calibration)}
     cases = [
         Case.parse({**subject, **common, "backend": backend, "precision": precision, "size": size}, "Settings")
         for subject, backend, precision, size in product(
@@ -145,7 +153,7 @@ def benchmark(
     for case in possible:
         log.info(f"Timing {case.model or case.weights}: {case.backend}, {case.precision}, {format_size(case.size)}.")
         with tempfile.TemporaryDirectory() as folder:
-            timings.append(in_new_process(measure, case, case.export_into(Path(folder), calibration)))
+            timings.append(in_new_process(measure, case, case.export_into(Path(folder))))
     return timings
 
 
@@ -174,13 +182,9 @@ def measure(case: Case, exported: Path | None) -> Timing:
     return Timing(*shown, seconds, case.batch_size / seconds, peak, error, error <= TOLERANCES[precision])
 
 
-def _predictor(case: Case, segmenter: Segmenter) -> Callable[[], Any]:
-    scene, unit = render_scene(0, case.size), "raw" if segmenter.config.preprocessing.raw else None
-    return lambda: segmenter.predict(scene.rgb, scene.depth, depth_unit=unit)
-
-
 def prediction(case: Case, segmenter: Segmenter) -> Job:
-    predict = _predictor(case, segmenter)
+    scene, unit = render_scene(0, case.size), "raw" if segmenter.config.preprocessing.raw else None
+    predict = partial(segmenter.predict, scene.rgb, scene.depth, depth_unit=unit)
     for _ in range(3 * case.compile):  # compiling, and capturing a CUDA graph
         predict()
     return lambda: predict().labels
@@ -188,10 +192,18 @@ def prediction(case: Case, segmenter: Segmenter) -> Job:
 
 def error_against_fp32(case: Case, segmenter: Segmenter) -> float:
     reference = Segmenter(case.load(), "cpu", "fp32")
-    found, expected = (torch.from_numpy(_predictor(case, each)().probabilities) for each in (segmenter, reference))
-    return float(
-        ((found - expected).square().sum(dtype=torch.float64) / expected.square().sum(dtype=torch.float64)).sqrt()
-    )
+    if case.frames:
+        dataset = Dataset(case.frames, labelled=False)
+        frames = [
+            dataset.read(name).resized(case.size) for name in evenly(dataset.listed_for_training(), CHECKED_FRAMES)
+        ]
+    else:
+        frames = [rendered_frame(case.size, "raw" if segmenter.config.preprocessing.raw else "metric")]
+    squares = np.zeros(2)
+    for frame in frames:
+        found, expected = (each.segment(frame).probabilities for each in (segmenter, reference))
+        squares += [np.square(each).sum(dtype=np.float64) for each in (found - expected, expected)]
+    return math.sqrt(squares[0] / squares[1])
 
 
 def training_step(case: Case) -> Job:

@@ -58,7 +58,7 @@ def benchmark(
     training: Annotated[bool, Option("--training", help="Time a training step, and not a prediction.")] = False,
     batch_size: Annotated[int, Option(help="Of a training step.")] = 2,
     assignments: Assignments = None,
-    calibration: Annotated[Path | None, Option(help="A folder with RGB/ and Depth/, for int8.")] = None,
+    calibration: Annotated[Path | None, Option(help="A folder with RGB/ and Depth/, for int8 and the check.")] = None,
     compile: Annotated[bool, Option("--compile", help="Compile the blocks, and on CUDA replay a graph.")] = False,
     repeats: int = 5,
     as_json: Json = False,

@@ -28,6 +28,7 @@ def write_onnx(weights: Weights, interface: Interface, path: Path, *, free_batch
         dynamic_shapes=(batch, batch),
         opset_version=OPSET,
         dynamo=True,
+        optimize=not free_batch,  # with a free axis it takes minutes, and runtimes do the same on loading
         verbose=False,
     )
     assert program is not None

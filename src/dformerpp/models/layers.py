@@ -13,6 +13,8 @@ from dformerpp.ops import linear, packed
 from dformerpp.ops.bands import band_length, join
 
 Size = tuple[int, int]
+# Numbers an image. Up to this, a CPU gains nothing from bands, nor from computing the layer twice.
+SMALL_HIDDEN_LAYER = 1_000_000
 
 
 def as_image(tokens: Tensor) -> Tensor:
@@ -155,7 +157,8 @@ class FeedForward(nn.Module):
         self.register_buffer("identity", F.pad(torch.ones(1, 1), (1, 1, 1, 1)), persistent=False)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        if not tokens.is_cpu or torch.compiler.is_compiling():
+        small = tokens.shape[1:3].numel() * self.expand.out_features <= SMALL_HIDDEN_LAYER
+        if small or not tokens.is_cpu or torch.compiler.is_compiling():
             return self._mix(tokens)
         _, rows, columns, _ = tokens.shape
         per_row = columns * self.expand.out_features

@@ -31,7 +31,7 @@ from dformerpp.ops.lanes import (
 from dformerpp.ops.operands import Operands
 
 LANES, CHANNELS, CELLS = 16, 24, 9
-TILE = LANES * CHANNELS
+TILE, REST = LANES * CHANNELS, CHANNELS - LANES
 NEVER = -1e30  # the score of a cell outside the map
 
 _inlined = numba.njit(inline="always")
@@ -214,13 +214,16 @@ def _add_products(
     tokens: Any, first: int, heads: int, live: int, factors: Any, skip: int, keys: int, sums: Any, at: int, scratch: Any
 ) -> None:
     """Adds to each key's channels in `sums` those of the `live` tokens, times that key's vector of `factors`."""
-    for lane in range(LANES):
-        channels = load(tokens, (first + lane * heads) * CHANNELS, CHANNELS) if lane < live else full(0, CHANNELS)
-        store(scratch, lane * CHANNELS, channels)
-    for half in range(0, live, 8):  # sixteen tokens would not fit in the registers
-        eight = load_tile(scratch, half * CHANNELS, 8, CHANNELS)
-        for number in range(keys):
-            add_to(sums, at + number * CHANNELS, combine(eight, factors, (skip + number) * LANES + half))
+    for lane in range(LANES):  # in two parts, each of which fits a register
+        channels = (first + min(lane, live - 1) * heads) * CHANNELS
+        store(scratch, lane * LANES, load(tokens, channels, LANES) * (lane < live))
+        store(scratch, LANES * LANES + lane * REST, load(tokens, channels + LANES, REST) * (lane < live))
+    wide = load_tile(scratch, 0, LANES, LANES)
+    for number in range(keys):
+        add_to(sums, at + number * CHANNELS, combine(wide, factors, (skip + number) * LANES))
+    narrow = load_tile(scratch, LANES * LANES, LANES, REST)
+    for number in range(keys):
+        add_to(sums, at + number * CHANNELS + LANES, combine(narrow, factors, (skip + number) * LANES))
 
 
 @partial(_kernel, parallel=True)
