@@ -82,7 +82,7 @@ def test_feed_forward_in_bands_equals_the_whole(band):
     mlp, tokens = FeedForward(6, 2), torch.randn(3, 7, 5, 6, requires_grad=True)
     hidden = F.linear(mlp.norm(mlp.outer_norm(tokens)), mlp.expand.weight, mlp.expand.bias).permute(0, 3, 1, 2)
     expected = F.linear(F.gelu(hidden + mlp.conv(hidden)).permute(0, 2, 3, 1), mlp.reduce.weight, mlp.reduce.bias)
-    with patch.object(bands, "CPU_BAND", band):
+    with patch.object(bands, "CPU_BAND", band), patch("dformerpp.models.layers.SMALL_HIDDEN_LAYER", 0):
         ours = mlp(tokens)
     torch.testing.assert_close(ours, expected)
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), [tokens, *mlp.parameters()]) for y in (ours, expected)))
