@@ -199,3 +199,9 @@ def test_the_route_for_other_devices_keeps_every_tensor_on_the_device():
 def test_unknown_model_names_the_nearest():
     with pytest.raises(dformerpp.InputError, match="Did you mean 'dformerpp-tiny'"):
         dformerpp.create_model("dformerpp-tny")
+
+
+def test_a_query_of_zeros_stays_finite_in_fp16():
+    sharpener = nano().encoder.stages[0].blocks[0].attention.depth_sharpener
+    queries = torch.zeros(1, 1, 24)
+    torch.testing.assert_close(sharpener(queries.half(), 6.0), sharpener(queries, 6.0))

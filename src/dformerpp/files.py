@@ -52,10 +52,13 @@ def is_vacant(folder: Path) -> bool:
 
 def read_ahead(read: Callable[[Item], Outcome], items: Iterable[Item], threads: int = 1) -> Iterator[Future[Outcome]]:
     """`read(item)` for each item in order, with a few under way at any time, so that memory stays flat."""
-    with ThreadPoolExecutor(threads) as pool:
-        waiting: deque[Future[Outcome]] = deque()
+    pool, waiting = ThreadPoolExecutor(threads), deque[Future[Outcome]]()
+    try:
         for item in items:
             waiting.append(pool.submit(read, item))
             if len(waiting) > 2 * threads:
                 yield waiting.popleft()
         yield from waiting
+    finally:
+        # After an error, the garbage collector ends this generator, in any thread. Waiting there can deadlock.
+        pool.shutdown(wait=False)

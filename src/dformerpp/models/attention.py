@@ -48,6 +48,7 @@ class Sharpener(nn.Module):
 
     def forward(self, query: Tensor, log_keys: Tensor | float, start: Tensor | None = None) -> Tensor:
         """Adds to `start`. Each token's factors are gathered first, so the channels are passed over only twice."""
+        query = query.float() if query.dtype == torch.float16 else query  # a short query's factor would overflow
         scale = F.softplus(self.temperature) * log_keys
         embedding, factor = self.embedding.to(query.dtype), (scale * _inverse_length(query)).to(query.dtype)
         scale = scale.to(query.dtype)
