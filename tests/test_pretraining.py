@@ -249,7 +249,7 @@ def test_distillation_learns_without_labels_and_never_sees_the_test_frames(rando
 def test_a_segmenter_teaches_in_place_of_the_labels(run, segmenter, own_scenes, tmp_path):
     for file in (own_scenes / "Label").iterdir():
         Image.new("L", (64, 48), 4).save(file)
-    settings = QUICK | {"steps": 40, "lr": 3e-3, "teacher_share": 1, "seed": 1}
+    settings = QUICK | {"steps": 100, "batch_size": 8, "lr": 2e-3, "teacher_share": 1, "seed": 1}
     student = dformerpp.Segmenter(dformerpp.train(own_scenes, tmp_path / "run", teacher=run, settings=settings).run)
     scenes = [render_scene(seed, (48, 64)) for seed in range(900, 904)]
     assert np.mean([agreement(*(each.predict(s.rgb, s.depth) for each in (student, segmenter))) for s in scenes]) > 0.7

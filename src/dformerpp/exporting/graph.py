@@ -25,6 +25,9 @@ class WholeModel(nn.Module):
         self.model = weights.create_model().freeze()
         if isinstance(self.model, DinoDFormerPP):
             self.model.fix_size(interface.size)
+        for module in self.model.modules() if autocast else ():
+            if isinstance(module, nn.LayerNorm | nn.BatchNorm2d):  # in ONNX, a norm's input has its weights' type
+                module.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
         self.values: Tensor
         self.register_buffer("values", torch.from_numpy(weights.require_classes().values.astype("int32")))
         self.eval()

@@ -15,11 +15,11 @@ SMALLEST_PRODUCT = 5_000_000
 def _suits_onednn(tensor: Tensor) -> bool:
     """PyTorch sends fp32 products to MKL, which runs at half speed on AMD processors. Convolutions go to oneDNN."""
     return (
-        tensor.is_cpu
+        not torch.compiler.is_compiling()
+        and tensor.is_cpu
         and tensor.dtype == torch.float32
         and torch.backends.mkldnn.is_available()
         and not torch.is_autocast_enabled("cpu")
-        and not torch.compiler.is_compiling()
     )
 
 
