@@ -1,4 +1,4 @@
-"""What earlier releases stored must still open and mean the same. Never regenerate the files in format-1/.
+"""What earlier releases stored must still open and mean the same. Never regenerate the files in format-*/.
 
 Tensors are too large to keep, so they are drawn from their stored names and shapes.
 """
@@ -8,17 +8,25 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import safetensors.torch
 import torch
 
 import dformerpp
+from dformerpp.data.estimated import estimator_of
 from dformerpp.training.optimizers import create_optimizer
 from dformerpp.training.run import Run
+from dformerpp.weights.exports import ENCODER_INPUTS, FEATURES
+from dformerpp.weights.sources import load_weights
 from parity import seeded
 from support import relative_error
 
-STORED = Path(__file__).with_name("format-1")
+HERE = Path(__file__).parent
+
+
+def read(name):
+    return json.loads((HERE / f"{name}.json").read_text())
 
 
 def drawn(shapes):
@@ -40,14 +48,23 @@ def probabilities(stored, folder):
     return dformerpp.Segmenter(folder, "cpu", "fp32").predict(rgb, millimetres).probabilities[:, ::16, ::16]
 
 
-@pytest.mark.parametrize("model", ["dformerpp-nano", "dformerpp-dino-small"])
-def test_weights_give_what_they_gave(model, tmp_path):
-    stored = json.loads((STORED / f"{model}.json").read_text())
+@pytest.mark.parametrize(
+    "name",
+    [
+        "format-1/dformerpp-nano",
+        "format-1/dformerpp-dino-small",
+        "format-2/nano-variant",
+        "format-2/dformer-tiny",
+        "format-2/two-resnets",
+    ],
+)
+def test_weights_give_what_they_gave(name, tmp_path):
+    stored = read(name)
     assert relative_error(probabilities(stored, tmp_path), stored["probabilities"]) < 1e-4
 
 
 def test_a_run_opens_and_its_optimiser_state_finds_the_same_parameters(tmp_path):
-    stored = json.loads((STORED / "run.json").read_text())
+    stored = read("format-1/run")
     torch.save(stored["state"], tmp_path / "state.pt")
     state = Run(tmp_path).load()
     assert (state.step, state.plan.steps, state.plan.val) == (2, 2, ("00004",))
@@ -59,9 +76,32 @@ def test_a_run_opens_and_its_optimiser_state_finds_the_same_parameters(tmp_path)
 
 
 def test_a_run_at_the_frames_own_size_opens(tmp_path):
-    state = json.loads((STORED / "run.json").read_text())["state"]
+    state = read("format-1/run")["state"]
     state["plan"]["settings"]["size"] = "oxw"
     torch.save(state, tmp_path / "state.pt")
     Run(tmp_path).save(Run(tmp_path).load())
     assert Run(tmp_path).load().plan.settings.size == "own"
     assert "size: own" in (tmp_path / "settings.yaml").read_text()
+
+
+def test_a_pretraining_run_opens(tmp_path):
+    stored = read("format-2/pretraining-run")
+    torch.save(stored, tmp_path / "state.pt")
+    state = Run(tmp_path).load()
+    assert (state.step, state.plan.objective, state.plan.config.labels) == (2, "classify", None)
+    Run(tmp_path).save(state)
+    assert torch.load(tmp_path / "state.pt")["plan"].items() >= stored["plan"].items()
+
+
+def test_an_exports_description_opens(tmp_path):
+    model = onnx.ModelProto()
+    onnx.helper.set_model_props(model, read("format-2/export"))
+    onnx.save(model, tmp_path / "model.onnx")
+    exported = load_weights(tmp_path / "model.onnx")
+    assert (exported.interface.size, exported.interface.depth_kind) == ((56, 84), "metric")
+    assert exported.require_classes().names_by_value() == {1: "a", 2: "b", 5: "c"}
+    assert (*ENCODER_INPUTS, FEATURES) == ("normalised_rgb", "encoded_depth", "features_")  # stored graphs have these
+
+
+def test_a_record_of_estimated_depth_opens():
+    assert estimator_of(HERE / "format-2") == "some/estimator"
