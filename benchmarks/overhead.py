@@ -11,7 +11,6 @@ import torch
 import dformerpp
 from dformerpp.data.dataset import Dataset
 from dformerpp.inference.runtimes.pytorch import TorchRuntime
-from dformerpp.inference.segmenter import default_precision
 from dformerpp.training.samples import side_by_side
 from dformerpp.weights.sources import load_weights
 
@@ -30,7 +29,7 @@ def main() -> None:
     given = parser.parse_args()
     dataset, weights, cpu = Dataset(given.dataset), load_weights(given.weights), torch.device("cpu")
     names = dataset.splits["test"][: given.frames]
-    runtime = TorchRuntime(weights, cpu, default_precision(weights, cpu))
+    runtime = TorchRuntime(weights, cpu)
     inputs, model = (
         [runtime.encode(dataset.read(name)) for name in names],
         torch.inference_mode()(runtime.coarse_logits),

@@ -6,14 +6,16 @@ import numba
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
 import dformerpp
 import kernel_checks
 from dformerpp import InputError
-from dformerpp.ops import lanes, product
+from dformerpp.ops import depthwise_gelu, lanes, product
 from dformerpp.ops.fused import choose_backend
+from dformerpp.ops.queries import Sharpening, guided_query, key_and_value
 from support import relative_error
 
 
@@ -24,6 +26,44 @@ def test_the_cpu_kernel_agrees_with_the_plain_form():
 @given(st.tuples(st.integers(1, 3), st.integers(1, 6), st.integers(1, 40), st.integers(1, 3), st.integers(1, 6)))
 def test_the_cpu_kernel_at_any_shape(shape):
     kernel_checks.check("numba", "cpu", shape)
+
+
+@given(st.integers(1, 2), st.integers(1, 5), st.integers(1, 9), st.integers(1, 4))
+def test_fused_queries_and_keys_match_their_definition(batch, rows, columns, heads):
+    torch.manual_seed(0)
+    maps = [(batch, rows, columns, count, 24) for count in (heads, heads, 2 * heads)]
+    shapes = [*maps, *[(heads, 24), (heads, 1)] * 2, (heads, 24, 9), (heads, 9)]
+    inputs, log_keys = [torch.randn(shape) for shape in shapes], torch.rand(rows, columns, 1, 1)
+    inputs[1][0, 0, 0, 0] = 0  # as a blank depth map gives before training
+
+    def fused(rgb, depth, joint, *parameters):
+        sharpenings = Sharpening(*parameters[:2]), Sharpening(*parameters[2:4])
+        return *guided_query((rgb, depth), sharpenings, log_keys, *parameters[4:]), *key_and_value(joint)
+
+    def defined(rgb, depth, joint, embedding, temperature, depth_embedding, depth_temperature, tokens, offset):
+        rgb, depth, key = (F.normalize(each, dim=-1) for each in (rgb, depth, joint[..., :heads, :]))
+        query = ((rgb + embedding) * temperature + (depth + depth_embedding) * depth_temperature) * log_keys
+        extra = torch.einsum("byxhc,hcn->byxhn", rgb, tokens) + offset
+        return query, extra.movedim(-1, 0), key, joint[..., heads:, :]
+
+    def results(function, dtype):
+        leaves = [each.to(dtype, copy=True).requires_grad_() for each in inputs]
+        outputs = function(*leaves)
+        return *outputs, *torch.autograd.grad(sum(each.sin().sum() for each in outputs), leaves)
+
+    torch.testing.assert_close(
+        results(fused, torch.float32), results(defined, torch.float64), rtol=1e-4, atol=1e-4, check_dtype=False
+    )
+
+
+@pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1e-6), (torch.bfloat16, 1e-2)])
+def test_convolution_and_gelu_in_one_pass(dtype, bound):
+    image = torch.randn(2, 40, 7, 9).contiguous(memory_format=torch.channels_last)
+    kernel, bias = torch.randn(40, 1, 3, 3), torch.randn(40)
+    with torch.no_grad(), torch.autocast("cpu", enabled=dtype == torch.bfloat16):
+        ours = depthwise_gelu(image.to(dtype), kernel, bias).float()
+    mixed = F.conv2d(image.double(), kernel.double(), bias.double(), padding=1, groups=40)
+    assert relative_error(ours, mixed * (1 + torch.erf(mixed / 2**0.5)) / 2) < bound
 
 
 def test_the_vector_exponential_is_as_exact_as_float32():

@@ -14,6 +14,7 @@ from dformerpp.models import position
 from dformerpp.models.geometry import Grid, geometry
 from dformerpp.models.layers import FeedForward, add_branch
 from dformerpp.ops import bands
+from dformerpp.ops.queries import sharpen
 from support import relative_error
 
 CPU = torch.device("cpu")
@@ -202,6 +203,6 @@ def test_unknown_model_names_the_nearest():
 
 
 def test_a_query_of_zeros_stays_finite_in_fp16():
-    sharpener = nano().encoder.stages[0].blocks[0].attention.depth_sharpener
+    by = nano().encoder.stages[0].blocks[0].attention.depth_sharpener()
     queries = torch.zeros(1, 1, 24)
-    torch.testing.assert_close(sharpener(queries.half(), 6.0), sharpener(queries, 6.0))
+    torch.testing.assert_close(sharpen(queries.half(), by, 6.0), sharpen(queries, by, 6.0))

@@ -84,8 +84,14 @@ def test_bands_make_up_a_bilinear_resize(rows, columns, height, width, band):
     torch.manual_seed(0)
     scores = torch.randn(3, rows, columns, dtype=torch.float64)
     with patch.object(bands, "CPU_BAND", band):
-        ours = torch.cat(list(resized_bands(scores, (height, width)))).permute(2, 0, 1)
+        ours = torch.cat(list(resized_bands(scores, (height, width)))).transpose(0, 1)
     torch.testing.assert_close(ours, F.interpolate(scores[None], (height, width), mode="bilinear")[0])
+
+
+@given(sides, st.integers(1, 300), st.integers(1, 40))
+def test_the_first_of_the_highest_scores_wins(rows, classes, columns):
+    band = torch.randint(-3, 0, (rows, classes, columns), generator=torch.Generator().manual_seed(0)).float()
+    assert bands.winners(band).tolist() == band.numpy().argmax(1).tolist()
 
 
 @given(sides, sides, st.integers(4, 30), band_sizes)

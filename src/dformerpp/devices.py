@@ -52,8 +52,8 @@ def keep_freed_memory(megabytes: int) -> None:
 
 
 def check_precision(precision: str, device: torch.device) -> None:
-    if precision not in get_args(Precision):
-        raise InputError(unknown("precision", precision, get_args(Precision)))
+    if precision not in (known := ("auto", *get_args(Precision))):
+        raise InputError(unknown("precision", precision, known))
     if precision == "fp16" and device.type == "cpu":
         raise InputError("The precision fp16 is for GPUs. On a CPU, use bf16 or fp32.")
 

@@ -70,7 +70,7 @@ def analyze_cost(
         config, (data, _, names) = loaded.config, frames_to_score(dataset, loaded, split, limit)
         size = working_size(config, data.read(names[0]).size)
         cost = cost_of(config.model, size, len(data.classes.names), **config.variant.changes())
-        scores = evaluate(dataset, source, split=split, protocol=protocol, limit=limit, device=device)
+        scores = evaluate(dataset, loaded, split=split, protocol=protocol, limit=limit, device=device)
         rows.append({"weights": loaded.source, "miou": scores.miou, "macs": cost.macs, "parameters": cost.parameters})
         for axes, amount in zip(every, (cost.macs / 1e9, cost.parameters / 1e6), strict=True):
             axes.plot(amount, scores.miou, "o", label=plain(loaded.source))

@@ -15,7 +15,6 @@ from itertools import product
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-import numpy as np
 import torch
 from pydantic import Field
 
@@ -35,7 +34,7 @@ from dformerpp.devices import (
 )
 from dformerpp.errors import InputError
 from dformerpp.exporting.api import CHECKED_FRAMES, export
-from dformerpp.exporting.check import TOLERANCES, rendered_frame
+from dformerpp.exporting.check import TOLERANCES, relative_error, rendered_frame
 from dformerpp.files import StrPath
 from dformerpp.inference.segmenter import Segmenter
 from dformerpp.models import Preprocessing, Variant
@@ -199,11 +198,9 @@ def error_against_fp32(case: Case, segmenter: Segmenter) -> float:
         ]
     else:
         frames = [rendered_frame(case.size, "raw" if segmenter.config.preprocessing.raw else "metric")]
-    squares = np.zeros(2)
-    for frame in frames:
-        found, expected = (each.segment(frame).probabilities for each in (segmenter, reference))
-        squares += [np.square(each).sum(dtype=np.float64) for each in (found - expected, expected)]
-    return math.sqrt(squares[0] / squares[1])
+    return relative_error(
+        (segmenter.segment(frame).probabilities, reference.segment(frame).probabilities) for frame in frames
+    )
 
 
 def training_step(case: Case) -> Job:

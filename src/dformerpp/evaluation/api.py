@@ -30,7 +30,7 @@ SCORES, CLASSES = "scores.json", "class-scores.csv"
 
 def evaluate(
     dataset: StrPath,
-    weights: StrPath | None = None,
+    weights: StrPath | Weights | None = None,
     *,
     split: str | None = None,
     protocol: str = "single",

@@ -26,7 +26,6 @@ from dformerpp.extras import library
 from dformerpp.files import StrPath
 from dformerpp.inference.passes import working_size
 from dformerpp.inference.runtimes.exported import OnnxRuntime, OpenVinoRuntime, export_inputs
-from dformerpp.inference.segmenter import default_precision
 from dformerpp.schema import format_size
 from dformerpp.weights.exports import SUFFIXES, Interface, read_export
 from dformerpp.weights.format import Weights
@@ -157,16 +156,12 @@ def _write(
     format: str, weights: Weights, interface: Interface, path: Path, calibration: Sequence[Frame]
 ) -> Callable[[dict[str, np.ndarray]], np.ndarray] | None:
     """Returns what gives the export's logits, if that can run here."""
-    cpu = torch.device("cpu")
     if format == "onnx":
         write_onnx(weights, interface, path)
-        return OnnxRuntime(read_export(path), cpu).logits
+        return OnnxRuntime(read_export(path), torch.device("cpu")).logits
     if format == "openvino":
         write_openvino(weights, interface, path, calibration)
-        exported = read_export(path)
-        return OpenVinoRuntime(
-            exported, default_precision(exported, cpu) if interface.precision == "int8" else "fp32"
-        ).logits
+        return OpenVinoRuntime(read_export(path), "auto" if interface.precision == "int8" else "fp32").logits
     if format == "coreml":
         write_coreml(weights, interface, path)
         return partial(run_coreml, path) if sys.platform == "darwin" else None

@@ -1,6 +1,6 @@
 """Comparing a faster way to run some weights with PyTorch in fp32."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
@@ -30,8 +30,17 @@ def probability_error(
 ) -> float:
     """The relative error of the probabilities of an export, which `run` gives as logits, on frames of its size."""
     runtime = TorchRuntime(weights, torch.device("cpu"), "fp32")
-    expected = torch.cat([runtime.coarse_logits(runtime.encode(frame)) for frame in frames]).softmax(1)
-    found = torch.cat([torch.tensor(run(export_inputs(frame, weights.config, interface))) for frame in frames]).softmax(
-        1
-    )
-    return float((found - expected).double().norm() / expected.double().norm())
+
+    def pair(frame: Frame) -> tuple[np.ndarray, np.ndarray]:
+        found = torch.tensor(run(export_inputs(frame, weights.config, interface)))
+        return found.softmax(1).numpy(), runtime.coarse_logits(runtime.encode(frame)).softmax(1).numpy()
+
+    return relative_error(map(pair, frames))
+
+
+def relative_error(pairs: Iterable[tuple[np.ndarray, np.ndarray]]) -> float:
+    """Of all the found arrays together, against the expected ones."""
+    squares = np.zeros(2)
+    for found, expected in pairs:
+        squares += [np.square(each).sum(dtype=np.float64) for each in (found - expected, expected)]
+    return float(np.sqrt(squares[0] / squares[1]))

@@ -8,12 +8,14 @@ from dformerpp.data.frames import Frame
 from dformerpp.exporting.to_onnx import write_onnx
 from dformerpp.extras import library
 from dformerpp.inference.runtimes.exported import export_inputs, tensors_by_name
+from dformerpp.models.sizes import DINO_MODELS
 from dformerpp.weights.exports import ENCODER_INPUTS, FEATURES, OPENVINO_SECTION, Interface, metadata
 from dformerpp.weights.format import Weights
 
 # Narrower layers gain nothing, and the first ones lose most.
 NARROWEST_QUANTISED = 96
-SMOOTHING = 0.6
+# DINOv2 has a few very large channels, which smoothing moves into the weights. Elsewhere it only adds passes.
+SMOOTHING, NO_SMOOTHING = 0.6, -1
 
 
 def write_openvino(weights: Weights, interface: Interface, path: Path, calibration: Sequence[Frame]) -> None:
@@ -23,6 +25,7 @@ def write_openvino(weights: Weights, interface: Interface, path: Path, calibrati
     model = ov.Core().read_model(onnx_file)
     if nncf:
         kept = {operation.get_friendly_name() for operation in model.get_ops()} - _encoders_linear_layers(model)
+        smoothing = SMOOTHING if weights.config.model in DINO_MODELS else NO_SMOOTHING
         model = nncf.quantize(
             model,
             nncf.Dataset([export_inputs(frame, weights.config, interface) for frame in calibration]),
@@ -30,7 +33,7 @@ def write_openvino(weights: Weights, interface: Interface, path: Path, calibrati
             model_type=nncf.ModelType.TRANSFORMER,
             ignored_scope=nncf.IgnoredScope(names=sorted(kept), validate=False),
             advanced_parameters=nncf.AdvancedQuantizationParameters(
-                smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=SMOOTHING)
+                smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=smoothing)
             ),
         )
     for name, text in metadata(weights, interface).items():

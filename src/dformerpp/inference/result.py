@@ -12,6 +12,7 @@ from dformerpp.errors import InputError
 from dformerpp.inference import drawing
 from dformerpp.inference.point_cloud import Intrinsics, PointCloud, unproject
 from dformerpp.inference.score_map import ScoreMap
+from dformerpp.ops.bands import winners
 
 
 class Result:
@@ -24,8 +25,7 @@ class Result:
 
     def __init__(self, frame: Frame, scores: ScoreMap, classes: Classes, intrinsics: Intrinsics | None = None) -> None:
         self.rgb = frame.rgb
-        winners = [band.max(-1).indices.short().cpu().numpy() for band in scores.bands()]
-        self.class_numbers: np.ndarray = np.concatenate(winners)
+        self.class_numbers: np.ndarray = torch.cat([winners(band).short() for band in scores.bands()]).cpu().numpy()
         self._scores, self._classes = scores.on_cpu(), classes
         self._camera = (frame, intrinsics) if intrinsics else None
 
@@ -45,14 +45,14 @@ class Result:
         """float32 (classes, H, W)."""
         probabilities, top = torch.empty(self._scores.classes, *self._scores.size, dtype=torch.float32), 0
         for band in self._scores.probability_bands():
-            probabilities[:, top : top + len(band)] = band.permute(2, 0, 1)
+            probabilities[:, top : top + len(band)] = band.transpose(0, 1)
             top += len(band)
         return probabilities.numpy()
 
     @cached_property
     def confidence(self) -> np.ndarray:
         """float32 (H, W): the probability of each pixel's label."""
-        return torch.cat([band.amax(-1) for band in self._scores.probability_bands()]).numpy()
+        return torch.cat([band.amax(1) for band in self._scores.probability_bands()]).numpy()
 
     @cached_property
     def point_cloud(self) -> PointCloud:

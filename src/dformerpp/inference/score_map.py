@@ -36,29 +36,29 @@ class ScoreMap:
         return len(self.tiles[0].scores)
 
     def bands(self) -> Iterator[Tensor]:
-        """From the top, as (rows, width, classes)."""
+        """From the top, as (rows, classes, width)."""
         first = self.tiles[0].scores
         for band in row_bands(first, self.size):
             if len(self.tiles) == 1:
                 yield resized_rows(first, self.size, band)
                 continue
-            total = first.new_zeros(band.stop - band.start, self.size[1], self.classes)
-            visits = torch.zeros_like(total[..., :1])
+            total = first.new_zeros(band.stop - band.start, self.classes, self.size[1])
+            visits = torch.zeros_like(total[:, :1])
             for tile in self.tiles:
                 top, bottom = max(band.start, tile.rows.start), min(band.stop, tile.rows.stop)
                 if top < bottom:
                     size = tile.rows.stop - tile.rows.start, tile.columns.stop - tile.columns.start
                     part = resized_rows(tile.scores, size, slice(top - tile.rows.start, bottom - tile.rows.start))
-                    total[top - band.start : bottom - band.start, tile.columns] += part
-                    visits[top - band.start : bottom - band.start, tile.columns] += 1
+                    total[top - band.start : bottom - band.start, :, tile.columns] += part
+                    visits[top - band.start : bottom - band.start, :, tile.columns] += 1
             yield total.div_(visits)
 
     def probability_bands(self) -> Iterator[Tensor]:
-        return (band.softmax(-1) if self.are_logits else band for band in self.bands())
+        return (band.softmax(1) if self.are_logits else band for band in self.bands())
 
     def dense(self) -> Tensor:
         """(classes, height, width)."""
-        return torch.cat(list(self.bands())).permute(2, 0, 1)
+        return torch.cat([band.transpose(0, 1) for band in self.bands()], 1)
 
     def is_finite(self) -> bool:
         return all(bool(tile.scores.sum().isfinite()) for tile in self.tiles)

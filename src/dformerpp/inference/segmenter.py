@@ -10,29 +10,17 @@ from dformerpp.data import estimated
 from dformerpp.data.depth import DepthUnit, interpret
 from dformerpp.data.frames import Frame, read_frame
 from dformerpp.data.images import ImageSource
-from dformerpp.devices import check_precision, has_bf16, pick_device
+from dformerpp.devices import pick_device
 from dformerpp.errors import InputError, listing
 from dformerpp.estimation.estimator import DepthEstimator
 from dformerpp.files import StrPath
 from dformerpp.inference.passes import ONE_PASS, TILED, Passes
 from dformerpp.inference.point_cloud import Intrinsics, IntrinsicsSource
 from dformerpp.inference.result import Result
-from dformerpp.inference.runtimes import Runtime
-from dformerpp.inference.runtimes.exported import OnnxRuntime, OpenVinoRuntime
-from dformerpp.inference.runtimes.pytorch import TorchRuntime
+from dformerpp.inference.runtimes.choice import open_runtime
 from dformerpp.inference.token_cache import TokenCache
-from dformerpp.models.sizes import DINO_MODELS
-from dformerpp.weights.exports import ExportedWeights
 from dformerpp.weights.format import Weights
 from dformerpp.weights.sources import load_weights
-
-
-def default_precision(weights: Weights, device: torch.device) -> str:
-    """The paper's models stay in fp32, in which they match the authors', unless int8 has already given that up."""
-    fixed = weights.interface.precision if isinstance(weights, ExportedWeights) else "fp32"
-    if isinstance(weights, ExportedWeights) and weights.path.suffix == ".onnx":
-        return fixed
-    return "bf16" if (weights.config.model in DINO_MODELS or fixed == "int8") and has_bf16(device) else "fp32"
 
 
 def warn_of_blank_depth(names: Sequence[str]) -> None:
@@ -64,23 +52,10 @@ class Segmenter:
         compile: bool = False,
         token_cache: TokenCache | None = None,
     ) -> None:
-        self.device, loaded = pick_device(device), load_weights(weights)
-        if isinstance(loaded, ExportedWeights) and loaded.path.suffix == ".xml":
-            self.device = torch.device("cpu")
-        if precision != "auto":
-            check_precision(precision, self.device)
-        self.config, self.provenance = loaded.config, loaded.provenance
-        self.precision = default_precision(loaded, self.device) if precision == "auto" else precision
-        self._classes = loaded.require_classes()
-        self._runtime: Runtime
-        if not isinstance(loaded, ExportedWeights):
-            self._runtime = TorchRuntime(loaded, self.device, self.precision, token_cache, compile=compile)
-        elif loaded.path.suffix == ".xml":
-            self._runtime = OpenVinoRuntime(loaded, self.precision)
-        elif self.precision == loaded.interface.precision:
-            self._runtime = OnnxRuntime(loaded, self.device)
-        else:
-            raise InputError(f"{loaded.source} is in {loaded.interface.precision}. Leave out the precision.")
+        chosen, loaded = pick_device(device), load_weights(weights)
+        self.config, self.provenance, self._classes = loaded.config, loaded.provenance, loaded.require_classes()
+        self._runtime = open_runtime(loaded, chosen, precision, token_cache, compile=compile)
+        self.device, self.precision = self._runtime.device, self._runtime.precision
         self._estimator = estimate_depth if isinstance(estimate_depth, DepthEstimator) else None
         if estimate_depth and not isinstance(estimate_depth, DepthEstimator):
             self._estimator = DepthEstimator(None if estimate_depth is True else estimate_depth, self.device)

@@ -6,12 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dformerpp.models.attention import HEAD_WIDTH, Pooler, Sharpener, normal_parameter, split_heads, unit, window_extra
+from dformerpp.models.attention import HEAD_WIDTH, Pooler, Sharpener, normal_parameter, split_heads
 from dformerpp.models.geometry import Geometry
 from dformerpp.models.layers import JointLinear, Linear
 from dformerpp.models.position import PositionBias
 from dformerpp.models.variants import Variant
 from dformerpp.ops import biased_attention, depth_guided_attention
+from dformerpp.ops.queries import sharpen, unit, window_extra
 from dformerpp.ops.window import window_inside, window_scores, window_sum
 
 
@@ -49,7 +50,7 @@ class AblatedAttention(nn.Module):
             query, extra = torch.stack(queries).sum(0) / math.sqrt(HEAD_WIDTH), None
         else:
             pairs = zip(self.streams, queries, strict=True)
-            query = torch.stack([self._part(s, "sharpener")(q, keys_seen.log()) for s, q in pairs]).sum(0)
+            query = torch.stack([sharpen(q, self._part(s, "sharpener")(), keys_seen.log()) for s, q in pairs]).sum(0)
             extra = window_extra(queries[0], self.window_tokens, self.window_offset) if self.has_window else None
 
         if self.has_window:

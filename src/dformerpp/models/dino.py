@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from dformerpp.models.encoder import Block, Blocks
 from dformerpp.models.geometry import Grid
-from dformerpp.models.layers import Conv, Linear, Size, as_tokens, without_autocast
+from dformerpp.models.layers import Conv, Linear, Size, as_tokens, pack_linears, without_autocast
 from dformerpp.models.network import SegmentationModel
 from dformerpp.models.surfaces import SURFACE_FEATURES, surface_features
 from dformerpp.models.upsampling import FACTOR, GuidedUpsampler
@@ -76,9 +76,13 @@ class DinoDFormerPP(SegmentationModel):
             if isinstance(module, nn.Linear):
                 module.to(autocast_to)  # autocast would otherwise convert the weights on every call
         if autocast_to == torch.bfloat16:
+            self.encoder.patch_embed.proj = InFloat32(self.encoder.patch_embed.proj)
             for block in self.encoder.blocks:
                 block.attn = Bf16Attention(block.attn)
         return super().freeze()
+
+    def pack(self, dtype: torch.dtype) -> None:
+        pack_linears(self.encoder, dtype)
 
     def fix_size(self, size: Size) -> None:
         """For export: resizes the position embedding once. Other runtimes lack timm's resize, or do it differently."""
@@ -89,6 +93,18 @@ class DinoDFormerPP(SegmentationModel):
     def recompute_activations(self, enabled: bool = True) -> None:
         super().recompute_activations(enabled)
         self.encoder.set_grad_checkpointing(enabled)
+
+
+class InFloat32(nn.Module):
+    """Keeps the patch embedding out of autocast. Rounding the pixels would cause a quarter of bf16's whole error."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, image: Tensor) -> Tensor:
+        with without_autocast(image):
+            return self.layer(image)
 
 
 class Bf16Attention(nn.Module):

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from dformerpp.models.layers import Size
+from dformerpp.models.layers import Size, as_image, as_tokens
 from dformerpp.ops.bands import bilinear_taps
 from dformerpp.ops.constants import cached_constant
 from dformerpp.ops.window import window_inside
@@ -66,6 +67,8 @@ def _pooling_on(device: torch.device, length: int, pooled: int) -> Tensor:
 
 
 def _pool(tokens: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    if tokens.is_cpu and not torch.compiler.is_compiling():
+        return as_tokens(F.adaptive_avg_pool2d(as_image(tokens), (len(rows), len(columns))))
     # As products, because MPS and several exporters only pool sizes that divide evenly.
     return columns @ (rows @ tokens.flatten(2)).unflatten(2, tokens.shape[2:])
 

@@ -62,7 +62,7 @@ class HamburgerHead(nn.Module):
 
     def forward(self, features: Sequence[Tensor]) -> Tensor:
         image = F.relu_(self.squeeze_norm(self._squeeze(features)))
-        image = F.relu_(image + self.context_norm(self._context(as_tokens(image))))
+        image = F.relu_(self.context_norm(self._context(as_tokens(image))).add_(image))
         image = F.relu_(self.align_norm(as_image(self.align(as_tokens(image)))))
         return as_image(self.classifier(as_tokens(self.dropout(image))))
 
@@ -72,7 +72,7 @@ class HamburgerHead(nn.Module):
         return sum_at_finest([as_image(linear(*pair)) for pair in zip(features, weights, strict=True)])
 
     def _context(self, tokens: Tensor) -> Tensor:
-        features = F.relu(self.context_in(tokens)).flatten(1, 2).to(self.bases.dtype)
+        features = F.relu_(self.context_in(tokens)).flatten(1, 2).to(self.bases.dtype)
         bases = self.bases.expand(features.shape[0], -1, -1)
         if self.training:
             bases = F.normalize(torch.rand(bases.shape, dtype=bases.dtype, device=bases.device), dim=-1)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from dformerpp.ops import linear, packed
+from dformerpp.ops import depthwise_gelu, linear, packed
 from dformerpp.ops.bands import band_length, join
 
 Size = tuple[int, int]
@@ -124,7 +124,7 @@ def pack_linears(module: nn.Module, dtype: torch.dtype) -> None:
         module.joined = FrozenLinear(*module.joined_parameters(), dtype)
         return
     for name, child in list(module.named_children()):
-        if isinstance(child, Linear):
+        if isinstance(child, nn.Linear):
             setattr(module, name, FrozenLinear(child.weight, child.bias, dtype))
         else:
             pack_linears(child, dtype)
@@ -180,6 +180,4 @@ class FeedForward(nn.Module):
 
     def _mix(self, tokens: Tensor) -> Tensor:
         hidden = as_image(self.expand(self.norm(self.outer_norm(tokens))))
-        kernel = self.conv.weight + self.identity
-        hidden = F.conv2d(hidden, kernel, self.conv.bias, padding=1, groups=len(kernel))
-        return self.reduce(F.gelu(as_tokens(hidden)))
+        return self.reduce(as_tokens(depthwise_gelu(hidden, self.conv.weight + self.identity, self.conv.bias)))

@@ -3,6 +3,7 @@
 from dformerpp.ops.attention import biased_attention
 from dformerpp.ops.bands import resized_bands
 from dformerpp.ops.bias import SeparableBias
+from dformerpp.ops.convolution import depthwise_gelu
 from dformerpp.ops.fused import depth_guided_attention
 from dformerpp.ops.linear import linear, packed, product
 from dformerpp.ops.loss import resized_cross_entropy
@@ -11,6 +12,7 @@ __all__ = [
     "SeparableBias",
     "biased_attention",
     "depth_guided_attention",
+    "depthwise_gelu",
     "linear",
     "packed",
     "product",

@@ -44,17 +44,25 @@ def row_bands(scores: Tensor, size: tuple[int, int]) -> list[slice]:
 
 
 def resized_rows(scores: Tensor, size: tuple[int, int], band: slice) -> Tensor:
-    """Some rows of the bilinear resize of (classes, rows, columns) scores, as (rows, columns, classes)."""
+    """Some rows of the bilinear resize of (classes, rows, columns) scores, as (rows, classes, columns).
+
+    In that order, a softmax or a maximum over the classes works on many pixels at once.
+    """
     (height, width), (classes, rows, _) = size, scores.shape
     (upper, upper_weight), (lower, lower_weight) = bilinear_taps(rows, height)
     sources = np.arange(upper[band][0], lower[band][-1] + 1)
     blend = (upper[band, None] == sources) * upper_weight[band, None]
     blend += (lower[band, None] == sources) * lower_weight[band, None]
-    narrow = scores[None, :, sources[0] : sources[-1] + 1].contiguous(memory_format=torch.channels_last)
-    wide = F.interpolate(narrow, (len(sources), width), mode="bilinear")[0].permute(1, 2, 0)
-    return (torch.from_numpy(blend).to(scores.dtype).to(scores.device) @ wide.flatten(1)).view(-1, width, classes)
+    wide = F.interpolate(scores[:, sources[0] : sources[-1] + 1].transpose(0, 1).contiguous(), width, mode="linear")
+    return (torch.from_numpy(blend).to(scores.dtype).to(scores.device) @ wide.flatten(1)).view(-1, classes, width)
 
 
 def resized_bands(scores: Tensor, size: tuple[int, int]) -> Iterator[Tensor]:
     """The whole resize, from the top."""
     return (resized_rows(scores, size, band) for band in row_bands(scores, size))
+
+
+def winners(band: Tensor) -> Tensor:
+    """`band.argmax(1)`, which on a CPU takes several times as long as pooling does."""
+    classes_as_rows = band[:, :, None].permute(0, 3, 1, 2)
+    return F.max_pool2d(classes_as_rows, (band.shape[1], 1), return_indices=True)[1].flatten(1)

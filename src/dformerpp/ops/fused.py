@@ -54,7 +54,7 @@ def depth_guided_attention(
     return _Fused.apply(kernels, *tokens, *window, position_bias.by_column(), *position_bias.row_taps()).to(value.dtype)
 
 
-def choose_backend(asked: str | None, value: Tensor, cells: int) -> str:
+def choose_backend(asked: str | None, value: Tensor, cells: int = CELLS) -> str:
     # Triton's kernel is not a default, because it has not yet passed and won on a real GPU.
     backend = asked or os.environ.get(OVERRIDE) or "numba"
     if backend not in BACKENDS:

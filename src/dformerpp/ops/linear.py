@@ -12,22 +12,25 @@ TYPICAL_TOKENS = 1200
 SMALLEST_PRODUCT = 5_000_000
 
 
-def _suits_onednn(tensor: Tensor) -> bool:
-    """PyTorch sends fp32 products to MKL, which runs at half speed on AMD processors. Convolutions go to oneDNN."""
-    return (
-        not torch.compiler.is_compiling()
-        and tensor.is_cpu
-        and tensor.dtype == torch.float32
-        and torch.backends.mkldnn.is_available()
-        and not torch.is_autocast_enabled("cpu")
-    )
+def suits_onednn(tensor: Tensor) -> bool:
+    """Whether oneDNN's own operators can take it. They cannot be exported, and autocast passes them by."""
+    if torch.compiler.is_compiling() or not tensor.is_cpu or not torch.backends.mkldnn.is_available():
+        return False
+    if tensor.dtype == torch.bfloat16:
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return tensor.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+
+
+def _avoids_mkl(tensor: Tensor) -> bool:
+    """PyTorch sends fp32 products to MKL, which runs at half speed on AMD processors."""
+    return tensor.dtype == torch.float32 and suits_onednn(tensor)
 
 
 def linear(tokens: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` on a (batch, rows, columns, channels) map."""
     if weight.is_mkldnn:
-        return torch.ops.mkldnn._linear_pointwise(tokens, weight, bias, "none", [], "")
-    if _suits_onednn(tokens):
+        return torch.ops.mkldnn._linear_pointwise(tokens.to(weight.dtype), weight, bias, "none", [], "")
+    if _avoids_mkl(tokens):  # of oneDNN's operators, only the convolution has gradients
         image, kernel = tokens.contiguous().permute(0, 3, 1, 2), weight.contiguous()[:, :, None, None]
         return torch.mkldnn_convolution(image, kernel, bias, (0, 0), (1, 1), (1, 1), 1).permute(0, 2, 3, 1)
     return F.linear(tokens, weight, bias)
@@ -35,12 +38,12 @@ def linear(tokens: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 def packed(weight: Tensor) -> Tensor:
     """A weight that no longer changes, in the order in which `linear` is quickest with it on this CPU."""
-    return torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_TOKENS) if _suits_onednn(weight) else weight
+    return torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_TOKENS) if suits_onednn(weight) else weight
 
 
 def product(first: Tensor, second: Tensor) -> Tensor:
     """`first @ second` for two batches of matrices."""
-    if not _suits_onednn(first) or first[0].numel() * second.shape[2] < SMALLEST_PRODUCT:
+    if not _avoids_mkl(first) or first[0].numel() * second.shape[2] < SMALLEST_PRODUCT:
         return first @ second
     return _Product.apply(first, second)
 

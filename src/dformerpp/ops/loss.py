@@ -27,8 +27,8 @@ class _ResizedCrossEntropy(torch.autograd.Function):
             for scores, truth, image_grad in zip(logits.detach(), labels, grad, strict=True):
                 scores, top = scores.detach().requires_grad_(), 0
                 for band in resized_bands(scores, truth.shape):
-                    target = truth[top : top + len(band)].flatten().long()
-                    loss = F.cross_entropy(band.flatten(0, 1), target, reduction="sum", **options)
+                    target = truth[top : top + len(band)].long()
+                    loss = F.cross_entropy(band, target, reduction="sum", **options)
                     image_grad.add_(torch.autograd.grad(loss, scores)[0])
                     total += loss.detach()
                     top += len(band)

@@ -17,6 +17,14 @@ from torch import Tensor
 from dformerpp.ops.constants import cached_constant
 
 
+def channel_sum(tokens: Tensor) -> Tensor:
+    """`tokens.sum(-1)`. In an export it is a product, because runtimes are slow at so short a sum."""
+    if not torch.compiler.is_exporting():
+        return tokens.sum(-1)
+    heads, channels = tokens.shape[-2:]
+    return tokens.flatten(-2) @ torch.tensor(np.eye(heads).repeat(channels, 0), dtype=tokens.dtype)
+
+
 def _bordered(tokens: Tensor, window: int) -> Tensor:
     return F.pad(tokens, (0, 0, 0, 0, *[window // 2] * 4))
 
@@ -32,7 +40,7 @@ def _neighbours(tokens: Tensor, window: int) -> list[Tensor]:
 
 
 def _dot(centres: Tensor, tokens: Tensor, window: int) -> Tensor:
-    return torch.stack([(centres * shift).sum(-1) for shift in _neighbours(tokens, window)])
+    return torch.stack([channel_sum(centres * shift) for shift in _neighbours(tokens, window)])
 
 
 def _gather(weights: Tensor, tokens: Tensor) -> Tensor:

@@ -16,7 +16,6 @@ from dformerpp.data.frames import fitted
 from dformerpp.errors import InputError, unknown
 from dformerpp.inference.passes import working_size
 from dformerpp.inference.runtimes.pytorch import TorchRuntime
-from dformerpp.inference.segmenter import default_precision
 from dformerpp.inference.token_cache import TokenCache
 from dformerpp.models import Preprocessing
 from dformerpp.models.dino import LAYERS
@@ -47,8 +46,7 @@ class Teacher:
         self, weights: Weights, dataset: Dataset, device: torch.device, cache: TokenCache | None, processes: int
     ) -> None:
         self.config, self.dataset = weights.config, dataset
-        precision = default_precision(weights, device)
-        self.runtime = TorchRuntime(weights, device, precision, cache)
+        self.runtime = TorchRuntime(weights, device, cache=cache)
         self._maps: dict[str, Tensor] = {}
         self._room, self._lock = MAP_CACHE_BYTES // processes, threading.Lock()
 

@@ -18,7 +18,7 @@ SUFFIXES = {"onnx": ".onnx", "openvino": ".xml", "coreml": ".mlpackage", "tensor
 RUNNABLE = (".onnx", ".xml")
 OPENVINO_SECTION = "dformerpp"
 ONNX_METADATA, ONNX_KEY, ONNX_VALUE = 14, 1, 2
-# The tensors between which the encoder lies. Only that part may run in 16 or 8 bits.
+# The tensors between which the encoder lies, so that it can have a precision of its own.
 ENCODER_INPUTS, FEATURES = ("normalised_rgb", "encoded_depth"), "features_"
 
 

@@ -9,11 +9,13 @@ import numpy as np
 import torch
 
 from dformerpp.data.frames import Frame, check_modality
+from dformerpp.devices import has_bf16
 from dformerpp.errors import InputError
 from dformerpp.extras import library
 from dformerpp.inference.passes import ONE_PASS, Passes
 from dformerpp.inference.score_map import ScoreMap
 from dformerpp.models.preprocessing import log_depth
+from dformerpp.models.sizes import DINO_MODELS
 from dformerpp.weights.exports import ENCODER_INPUTS, FEATURES, ExportedWeights, Interface
 from dformerpp.weights.format import Config
 
@@ -48,8 +50,11 @@ class ExportRuntime(ABC):
 
 
 class OnnxRuntime(ExportRuntime):
-    def __init__(self, weights: ExportedWeights, device: torch.device) -> None:
+    def __init__(self, weights: ExportedWeights, device: torch.device, precision: str = "auto") -> None:
         super().__init__(weights)
+        self.device, self.precision = device, str(weights.interface.precision)
+        if precision not in ("auto", self.precision):
+            raise InputError(f"{weights.source} is in {self.precision}. Leave out the precision.")
         ort = library("onnxruntime")
         options, self._run_options = ort.SessionOptions(), ort.RunOptions()
         options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
@@ -68,20 +73,34 @@ class OnnxRuntime(ExportRuntime):
 
 
 class OpenVinoRuntime(ExportRuntime):
-    """On the CPU, in three parts. OpenVINO has one precision for a whole model, and bf16 is too coarse for depth."""
+    """OpenVINO has one precision for a whole model, and bf16 is too coarse for depth. So it runs in parts."""
 
-    def __init__(self, weights: ExportedWeights, precision: str) -> None:
+    device = torch.device("cpu")
+
+    def __init__(self, weights: ExportedWeights, precision: str = "auto") -> None:
         super().__init__(weights)
+        is_dino = weights.config.model in DINO_MODELS
+        if precision == "auto":  # as in PyTorch, unless int8 has already given up fp32's exactness
+            precision = (
+                "bf16" if (is_dino or weights.interface.precision == "int8") and has_bf16(self.device) else "fp32"
+            )
+        self.precision = precision
         core = library("openvino").Core()
         try:
             model = core.read_model(weights.path)
         except RuntimeError as error:
             raise InputError(f"OpenVINO cannot open {weights.path}. Keep its .bin file beside it, whole.") from error
-        features = sorted(name for name in tensors_by_name(model) if name.startswith(FEATURES))
-        parts = [((), ENCODER_INPUTS, "fp32"), (ENCODER_INPUTS, features, precision)]
-        parts.append(((*ENCODER_INPUTS, *features), ["logits"], "fp32"))
+        parts: list[tuple[Sequence[str], Sequence[str], str]]
+        if precision == "fp32":
+            parts = [((), ["logits"], precision)]
+        elif is_dino:  # its head reads the depth
+            features = [f"{FEATURES}0"]
+            parts = [((), ENCODER_INPUTS, "fp32"), (ENCODER_INPUTS, features, precision)]
+            parts.append(((*ENCODER_INPUTS, *features), ["logits"], "fp32"))
+        else:
+            parts = [((), ENCODER_INPUTS, "fp32"), (ENCODER_INPUTS, ["logits"], precision)]
         self._lock, self._parts = threading.Lock(), []
-        for inputs, outputs, kind in parts if precision != "fp32" else [((), ["logits"], "fp32")]:
+        for inputs, outputs, kind in parts:
             settings = {"INFERENCE_PRECISION_HINT": kind.replace("fp", "f"), "ENABLE_CPU_PINNING": False}
             settings |= {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
             self._parts.append((core.compile_model(_part(model, inputs, outputs), "CPU", settings), outputs))

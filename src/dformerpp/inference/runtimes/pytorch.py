@@ -7,17 +7,18 @@ import torch
 from torch import Tensor
 
 from dformerpp.data.frames import Frame
-from dformerpp.devices import DTYPES, INFERENCE_MEGABYTES, keep_freed_memory, tensor_float32
+from dformerpp.devices import DTYPES, INFERENCE_MEGABYTES, has_bf16, keep_freed_memory, tensor_float32
 from dformerpp.inference.passes import Passes, run_passes, working_size
 from dformerpp.inference.runtimes.cuda_graph import GraphReplay
 from dformerpp.inference.score_map import ScoreMap
 from dformerpp.inference.token_cache import TokenCache, digest
 from dformerpp.models import Preprocessor
 from dformerpp.models.dino import DinoDFormerPP
+from dformerpp.models.sizes import DINO_MODELS
 from dformerpp.weights.format import Weights
 
 # Raise it with any change to the code that alters a bit of the tokens, so that cached ones are not used.
-ENCODING_VERSION = "0.1.0"
+ENCODING_VERSION = "0.3.0"
 
 
 class TorchRuntime:
@@ -25,25 +26,27 @@ class TorchRuntime:
         self,
         weights: Weights,
         device: torch.device,
-        precision: str,
+        precision: str = "auto",
         cache: TokenCache | None = None,
         *,
         compile: bool = False,
     ) -> None:
-        self.config = weights.config
+        if precision == "auto":  # the paper's models stay in fp32, in which they match the authors'
+            precision = "bf16" if weights.config.model in DINO_MODELS and has_bf16(device) else "fp32"
+        self.config, self.precision = weights.config, precision
         self.device, self.dtype, self.cache = device, DTYPES[precision], cache
         if device.type == "cpu":
             keep_freed_memory(INFERENCE_MEGABYTES)
         self.preprocessor = Preprocessor(weights.config.preprocessing).to(device)
         self.model = weights.create_model().freeze(self.dtype).to(device)
+        if cache and isinstance(self.model, DinoDFormerPP):
+            label = f"{weights.config.model} {precision} {device.type} {torch.__version__} {ENCODING_VERSION}"
+            self._encoder_digest = digest(label, self.model.encoder.parameters())
         if compile:
             self.model.compile_blocks()
         else:
             self.model.pack(self.dtype)
         self._replay = GraphReplay(self.coarse_logits) if compile and device.type == "cuda" else None
-        if cache and isinstance(self.model, DinoDFormerPP):
-            label = f"{weights.config.model} {precision} {device.type} {torch.__version__} {ENCODING_VERSION}"
-            self._encoder_digest = digest(label, self.model.encoder.parameters())
 
     def scores(self, frame: Frame, passes: Passes) -> ScoreMap:
         inputs = self.encode(frame.resized(working_size(self.config, frame.size, passes)))
