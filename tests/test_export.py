@@ -51,6 +51,7 @@ def test_onnx_describes_itself_and_holds_nothing_random_or_private(onnx_file):
     model = onnx.load(onnx_file)
     onnx.checker.check_model(model)
     assert not [node for node in model.graph.node if node.op_type.startswith("Random") or node.domain]
+    assert not [node for node in model.graph.node if "Sequence" in node.op_type]  # TensorRT has none
     metadata = {entry.key: json.loads(entry.value) for entry in model.metadata_props}
     assert (metadata["config.json"]["labels"]["classes"]["2"], metadata["export.json"]["size"]) == ("floor", "53x73")
     assert dformerpp.__path__[0].encode() not in onnx_file.read_bytes()
@@ -69,6 +70,8 @@ def test_an_export_serves_as_weights(onnx_file, weights, scenes, tmp_path):
         dformerpp.evaluate(scenes, onnx_file, protocol="multiscale")
     with pytest.raises(InputError, match="only predicts"):
         dformerpp.train(scenes, tmp_path / "run", init=onnx_file)
+    with pytest.raises(InputError, match="made from, and --backend"):
+        Case(weights=str(onnx_file)).load()
     (tmp_path / "cut.onnx").write_bytes(onnx_file.read_bytes()[:100_000])
     with pytest.raises(InputError, match=r"cut\.onnx is cut short"):
         Segmenter(tmp_path / "cut.onnx")

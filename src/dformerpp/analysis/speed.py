@@ -44,6 +44,7 @@ from dformerpp.schema import Schema, SizeField, format_size
 from dformerpp.training.optimizers import create_optimizer
 from dformerpp.training.settings import Settings
 from dformerpp.training.start import training_precision
+from dformerpp.weights.exports import ExportedWeights
 from dformerpp.weights.format import Config, Weights
 from dformerpp.weights.sources import DEFAULT, load_weights
 
@@ -72,6 +73,8 @@ class Case(Schema):
         """The weights, set to see a frame at `size`."""
         if self.weights:
             loaded = load_weights(self.weights)
+            if isinstance(loaded, ExportedWeights):  # there would be nothing to check it against
+                raise InputError(f"{self.weights} is an export. Give the weights that it was made from, and --backend.")
             return replace(loaded, config=loaded.config.model_copy(update={"size": self.size}))
         labels = Classes(classes={number: str(number) for number in range(CLASSES)})
         parts = {"reference_size": (480, 640), "size": self.size, "preprocessing": Preprocessing(), "labels": labels}

@@ -89,7 +89,7 @@ def benchmark(
 
 def _timing_row(timing: "Timing") -> list[str]:
     amounts = f"{1000 * timing.seconds:.0f}", f"{timing.frames_per_second:.1f}", f"{timing.peak_megabytes:.0f}"
-    error = f"{timing.error:.0e}" + " TOO FAR" * (not timing.within_tolerance)
+    error = f"{timing.error:.1e}" + " TOO FAR" * (not timing.within_tolerance)
     return [timing.name, f"{timing.backend} {timing.precision}", timing.size, *amounts, error]
 
 

@@ -28,10 +28,11 @@ def write_onnx(weights: Weights, interface: Interface, path: Path, *, free_batch
         dynamic_shapes=(batch, batch),
         opset_version=OPSET,
         dynamo=True,
-        optimize=not free_batch,  # with a free axis it takes minutes, and runtimes do the same on loading
+        optimize=False,
         verbose=False,
     )
     assert program is not None
+    _simplify(program.model)
     graph = program.model.graph
     while len(graph.outputs) > len(OUTPUTS):  # the others were outputs only so that they would get their names
         graph.outputs.pop()
@@ -42,3 +43,14 @@ def write_onnx(weights: Weights, interface: Interface, path: Path, *, free_batch
         part.metadata_props.clear()
     program.model.metadata_props.update(metadata(weights, interface))
     program.save(path, external_data=False)
+
+
+def _simplify(model: Any) -> None:
+    """The exporter's own optimiser, less the rewriting of patterns, which takes minutes and which runtimes repeat."""
+    library("onnxscript").optimizer.fold_constants(model)  # also turns sequences, which TensorRT lacks, into tensors
+    passes = library("onnx_ir.passes.common")
+    passes.RemoveUnusedNodesPass()(model)
+    passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    passes.DeduplicateInitializersPass()(model)
+    passes.CommonSubexpressionEliminationPass()(model)
+    passes.NameFixPass()(model)

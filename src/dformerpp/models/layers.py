@@ -104,25 +104,26 @@ class JointLinear(nn.Module):
         super().__init__()
         self.rgb = Linear(rgb_width, outputs)
         self.depth = Linear(depth_width, outputs) if depth_width else None
-        self.joined: FrozenLinear | None = None
+        self.takes_depth = bool(depth_width)
 
     def forward(self, *streams: Sequence[Tensor]) -> list[Tensor]:
         """One output for each (rgb, depth) pair."""
-        layer = self.joined
-        weight, bias = (layer.weight, layer.bias) if layer else self.joined_parameters()
-        return [linear(pair[0] if self.depth is None else torch.cat(list(pair), -1), weight, bias) for pair in streams]
+        weight, bias = self._joined()
+        return [linear(torch.cat(list(pair), -1) if self.takes_depth else pair[0], weight, bias) for pair in streams]
 
-    def joined_parameters(self) -> tuple[Tensor, Tensor]:
+    def _joined(self) -> tuple[Tensor, Tensor]:
         if self.depth is None:
             return self.rgb.weight, self.rgb.bias
         return torch.cat([self.rgb.weight, self.depth.weight], 1), self.rgb.bias + self.depth.bias
 
+    def freeze(self) -> None:
+        """Joins the weights for good, in the first layer."""
+        self.rgb.weight, self.rgb.bias = (nn.Parameter(each, requires_grad=False) for each in self._joined())
+        self.depth = None
+
 
 def pack_linears(module: nn.Module, dtype: torch.dtype) -> None:
     """Replaces the linear layers under `module`, which is on its final device, by frozen ones."""
-    if isinstance(module, JointLinear):
-        module.joined = FrozenLinear(*module.joined_parameters(), dtype)
-        return
     for name, child in list(module.named_children()):
         if isinstance(child, nn.Linear):
             setattr(module, name, FrozenLinear(child.weight, child.bias, dtype))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from dformerpp.models.encoder import POOLED_STRIDE, Blocks
 from dformerpp.models.hamburger import HamburgerHead
-from dformerpp.models.layers import BlockList, pack_linears
+from dformerpp.models.layers import BlockList, JointLinear, pack_linears
 from dformerpp.models.position import FrozenPositionBias
 from dformerpp.models.streams import RGBDEncoder
 
@@ -47,6 +47,8 @@ class SegmentationModel(nn.Module, ABC):
         for module in list(self.modules()):
             if isinstance(module, Blocks):
                 module.freeze(biases)
+            elif isinstance(module, JointLinear):
+                module.freeze()
         return self
 
     def pack(self, dtype: torch.dtype) -> None:

@@ -58,7 +58,9 @@ class SeparableBias:
     def _expand(self, width: int, dtype: torch.dtype) -> Iterator[Tensor]:
         heads, (columns, key_columns), key_rows = len(self.table), self.columns.shape[:2], self.rows.shape[1]
         by_column = (self.table.transpose(0, 1) @ self.columns.flatten(0, 1).T).flatten(1)
-        for rows in self.rows.split(min(band_length(self.table, heads * columns * width), len(self.rows))):
+        step = min(band_length(self.table, heads * columns * width), len(self.rows))
+        for top in range(0, len(self.rows), step):
+            rows = self.rows[top : top + step]
             band = (rows @ by_column).to(dtype).view(len(rows), key_rows, heads, columns, key_columns)
             band = band.permute(2, 0, 3, 1, 4).reshape(heads, len(rows) * columns, -1)
             yield F.pad(band, (0, width - band.shape[-1])) if width > band.shape[-1] else band

@@ -56,10 +56,9 @@ class OnnxRuntime(ExportRuntime):
         if precision not in ("auto", self.precision):
             raise InputError(f"{weights.source} is in {self.precision}. Leave out the precision.")
         ort = library("onnxruntime")
-        options, self._run_options = ort.SessionOptions(), ort.RunOptions()
+        options = ort.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
         options.add_session_config_entry("session.force_spinning_stop", "1")  # PyTorch wants the cores next
-        self._run_options.only_execute_path_to_fetches = True
         providers: list[Any] = ["CPUExecutionProvider"]
         if device.type == "cuda" and "CUDAExecutionProvider" in ort.get_available_providers():
             providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index or 0, "use_tf32": 0}))
@@ -69,7 +68,7 @@ class OnnxRuntime(ExportRuntime):
             raise InputError(f"ONNX Runtime cannot open {weights.path}: {error} Export it again.") from error
 
     def logits(self, inputs: dict[str, np.ndarray]) -> np.ndarray:
-        return np.asarray(self._session.run(["logits"], inputs, self._run_options)[0])
+        return np.asarray(self._session.run(["logits"], inputs)[0])
 
 
 class OpenVinoRuntime(ExportRuntime):
