@@ -72,7 +72,7 @@ class HamburgerHead(nn.Module):
         return sum_at_finest([as_image(linear(*pair)) for pair in zip(features, weights, strict=True)])
 
     def _context(self, tokens: Tensor) -> Tensor:
-        features = F.relu_(self.context_in(tokens)).flatten(1, 2).to(self.bases.dtype)
+        features = F.relu(self.context_in(tokens)).flatten(1, 2).to(self.bases.dtype)
         bases = self.bases.expand(features.shape[0], -1, -1)
         if self.training:
             bases = F.normalize(torch.rand(bases.shape, dtype=bases.dtype, device=bases.device), dim=-1)

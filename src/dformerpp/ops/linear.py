@@ -49,7 +49,8 @@ def product(first: Tensor, second: Tensor) -> Tensor:
 
 
 def _multiply(first: Tensor, second: Tensor) -> Tensor:
-    if first.stride(1) == 1 and first.shape[1] > second.shape[2]:  # the left one is copied if it lies transposed
+    # A left one that lies transposed is copied. Where that costs more than a transposed result, the two swap.
+    if first.stride(1) == 1 and first.shape[2] > second.shape[2]:
         return _multiply(second.mT.contiguous(), first.mT).mT
     multiply = torch.ops.mkldnn._linear_pointwise
     return join(
@@ -66,6 +67,5 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, Tensor | None]:
         (first, second), (wants_first, wants_second) = ctx.saved_tensors, ctx.needs_input_grad
-        return _multiply(grads[0], second.mT) if wants_first else None, _multiply(
-            first.mT, grads[0]
-        ) if wants_second else None
+        d_first = _multiply(grads[0], second.mT) if wants_first else None
+        return d_first, _multiply(first.mT, grads[0]) if wants_second else None
