@@ -15,6 +15,10 @@ from dformerpp import InputError
 from dformerpp.data.labels import Classes
 from dformerpp.evaluation.metrics import Scores, confusion_matrix
 from dformerpp.evaluation.protocols import PROTOCOLS
+from dformerpp.inference import runtimes
+from dformerpp.models.hamburger import HamburgerHead
+from dformerpp.weights.format import Weights
+from dformerpp.weights.sources import load_weights
 from support import QUICK
 
 
@@ -111,3 +115,23 @@ def test_the_report_stands_alone_and_keeps_names_as_text(own_scenes, tmp_path):
     assert [rows[0]["name"], rows[5]["name"], float(rows[0]["iou"])] == ["'=1+1", r"$\bad$ 箱", scores.iou[0]]
     with pytest.raises(InputError, match="not from an earlier evaluation"):
         dformerpp.evaluate(own_scenes, run, out=run)
+
+
+@pytest.mark.parametrize(
+    ("model", "protocol", "hardware", "expected"),
+    [
+        ("dformerpp-tiny", "single", True, torch.bfloat16),
+        ("dformerpp-tiny", "single", False, torch.float32),
+        ("dformerpp-tiny", "paper", True, torch.float32),
+        ("dformer-tiny", "single", True, torch.float32),
+    ],
+)
+def test_the_default_precision_is_bf16_only_where_it_pays_and_no_paper_is_matched(
+    model, protocol, hardware, expected, scenes, run, monkeypatch
+):
+    config = load_weights(run).config.model_copy(update={"model": model})
+    weights, seen, forward = Weights(model, config, config.create_model().state_dict()), set(), HamburgerHead.forward
+    monkeypatch.setattr(runtimes, "has_bf16", lambda _: hardware)
+    monkeypatch.setattr(HamburgerHead, "forward", lambda head, maps: seen.add(maps[0].dtype) or forward(head, maps))
+    dformerpp.evaluate(scenes, weights, protocol=protocol, limit=1, device="cpu")
+    assert seen == {expected}

@@ -30,7 +30,7 @@ PARAMETERS = {
 def test_matches_every_stored_array(name, tmp_path):
     torch.save({"model": seeded.state_dict(name)}, tmp_path / "authors.pth")
     weights = load_weights(tmp_path / "authors.pth")
-    model, segmenter = weights.create_model().eval(), dformerpp.Segmenter(weights, device="cpu")
+    model, segmenter = weights.create_model().eval(), dformerpp.Segmenter(weights, "cpu", "fp32")
     assert sum(parameter.numel() for parameter in model.parameters()) == PARAMETERS[name]
 
     arrays = dict(np.load(Path(seeded.__file__).with_name(f"{name}.npz")))

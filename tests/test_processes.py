@@ -153,6 +153,7 @@ def test_a_mistake_found_by_a_child_process_is_one_message(scenes, two_process_r
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 def test_two_nodes_pretrain_under_torchrun_and_resume(photos, tmp_path):
     settings = PRETRAINING | {"steps": 30, "ema": 0.9, "save_minutes": 0}
 

@@ -18,6 +18,7 @@ from dformerpp.evaluation.report import REPORT, write_report
 from dformerpp.evaluation.scoring import score
 from dformerpp.files import StrPath, is_vacant, write_text
 from dformerpp.inference.segmenter import Segmenter
+from dformerpp.models.sizes import PAPER_MODELS
 from dformerpp.processes import launch, process_count, quieten_other_processes
 from dformerpp.weights.format import Weights
 from dformerpp.weights.sources import load_weights
@@ -61,6 +62,8 @@ def evaluate(
     chosen_device = pick_device(device)
     loaded = load_weights(weights)
     data, split, names = frames_to_score(dataset, loaded, split, limit)
+    if precision == "auto" and PROTOCOLS[protocol].exact and loaded.config.model in PAPER_MODELS:
+        precision = "fp32"
     job = _Evaluation(data, loaded, names, split, protocol, precision, folder)
     if process_count(devices, chosen_device) == 1:
         return job.run(chosen_device)

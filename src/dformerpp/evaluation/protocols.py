@@ -13,6 +13,8 @@ class Protocol:
     passes: Passes
     absent_is_zero: bool = False
     """Whether a class that is neither in the labels nor predicted counts as 0 in the means, as the authors do."""
+    exact: bool = False
+    """Whether the paper's models default to fp32, in which they match the authors'."""
 
 
 PROTOCOLS = {
@@ -24,10 +26,12 @@ PROTOCOLS = {
         "the authors' five scales with flip",
         Passes(scales=PAPER_SCALES, limit_size=False),
         absent_is_zero=True,
+        exact=True,
     ),
     "paper-sliding": Protocol(
         "the authors' five scales with flip and sliding windows",
         Passes(scales=PAPER_SCALES, windows=True, limit_size=False),
         absent_is_zero=True,
+        exact=True,
     ),
 }

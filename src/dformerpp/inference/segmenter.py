@@ -35,7 +35,8 @@ class Segmenter:
         weights: "nyu-small" (the default), "nyu-base", a run folder, a weights folder, one of the authors'
             checkpoint files, an ONNX or OpenVINO export, or "hf:owner/repository".
         device: "auto", "cpu", "cuda", "cuda:1" or "mps".
-        precision: "fp32", "bf16" or, on a GPU, "fp16". "auto" is bf16 for a DINOv2 encoder on hardware that has it.
+        precision: "fp32", "bf16" or, on a GPU, "fp16". "auto" is bf16 for the dino models and the paper's Tiny,
+            Small and Base, on hardware that has it, and else fp32.
         estimate_depth: estimate the depth of frames that come without it. True takes the default estimator. It may
             also be another one's name or folder, or a `DepthEstimator`.
         compile: for long streams of one size: compile the blocks and, on CUDA, replay them as a graph.

@@ -72,12 +72,14 @@ class HamburgerHead(nn.Module):
         return sum_at_finest([as_image(linear(*pair)) for pair in zip(features, weights, strict=True)])
 
     def _context(self, tokens: Tensor) -> Tensor:
-        features = F.relu(self.context_in(tokens)).flatten(1, 2).to(self.bases.dtype)
-        bases = self.bases.expand(features.shape[0], -1, -1)
+        features = F.relu(self.context_in(tokens)).flatten(1, 2)
+        if self.training or features.dtype != torch.bfloat16:  # the updates would overflow in fp16
+            features = features.to(self.bases.dtype)
+        bases = self.bases.to(features.dtype).expand(features.shape[0], -1, -1)
         if self.training:
             bases = F.normalize(torch.rand(bases.shape, dtype=bases.dtype, device=bases.device), dim=-1)
-        with without_autocast(tokens):  # the updates overflow in fp16
+        with without_autocast(tokens):
             codes, bases = factorise(features, bases, TRAINING_STEPS if self.training else TEST_STEPS)
             # Projecting the few bases is cheaper than projecting their product with the codes.
-            context = product(codes, F.linear(bases, self.context_out.weight))
+            context = product(codes, F.linear(bases, self.context_out.weight.to(bases.dtype)))
         return as_image(context.reshape(tokens.shape).to(tokens.dtype))
