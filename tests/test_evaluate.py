@@ -15,7 +15,7 @@ from dformerpp import InputError
 from dformerpp.data.labels import Classes
 from dformerpp.evaluation.metrics import Scores, confusion_matrix
 from dformerpp.evaluation.protocols import PROTOCOLS
-from dformerpp.inference import runtimes
+from dformerpp.inference.runtimes import pytorch
 from dformerpp.models.hamburger import HamburgerHead
 from dformerpp.weights.format import Weights
 from dformerpp.weights.sources import load_weights
@@ -130,8 +130,10 @@ def test_the_default_precision_is_bf16_only_where_it_pays_and_no_paper_is_matche
     model, protocol, hardware, expected, scenes, run, monkeypatch
 ):
     config = load_weights(run).config.model_copy(update={"model": model})
-    weights, seen, forward = Weights(model, config, config.create_model().state_dict()), set(), HamburgerHead.forward
-    monkeypatch.setattr(runtimes, "has_bf16", lambda _: hardware)
-    monkeypatch.setattr(HamburgerHead, "forward", lambda head, maps: seen.add(maps[0].dtype) or forward(head, maps))
-    dformerpp.evaluate(scenes, weights, protocol=protocol, limit=1, device="cpu")
+    weights, seen = Weights(model, config, config.create_model().state_dict()), set()
+    monkeypatch.setattr(pytorch, "has_bf16", lambda _: hardware)
+    with torch.nn.modules.module.register_module_forward_hook(
+        lambda module, _, logits: seen.add(logits.dtype) if isinstance(module, HamburgerHead) else None
+    ):
+        dformerpp.evaluate(scenes, weights, protocol=protocol, limit=1, device="cpu")
     assert seen == {expected}

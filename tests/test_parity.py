@@ -48,3 +48,10 @@ def test_matches_every_stored_array(name, tmp_path):
         else:
             ours = model.encoder(*seeded.authors_inputs(*frame))[int(kind[-1]) - 1][0].permute(2, 0, 1)
         assert relative_error(ours, expected) < TOLERANCE, key
+
+
+def test_the_deepest_model_stays_within_two_per_cent_in_bf16(tmp_path):
+    torch.save({"model": seeded.state_dict("dformerpp-base")}, tmp_path / "authors.pth")
+    expected = np.load(Path(seeded.__file__).with_name("dformerpp-base.npz"))["logits_64x96_step8"]
+    found = dformerpp.Segmenter(tmp_path / "authors.pth", "cpu", "bf16").predict(*seeded.frame(64, 96)).probabilities
+    assert TOLERANCE < relative_error(found[:, ::8, ::8], torch.from_numpy(expected).softmax(0)) < 0.02

@@ -30,6 +30,11 @@ def without_autocast(like: Tensor) -> AbstractContextManager[object]:
     return nullcontext() if like.is_meta else torch.autocast(like.device.type, enabled=False)
 
 
+def widened(tokens: Tensor) -> Tensor:
+    """A CPU has 16-bit products, and no other 16-bit arithmetic."""
+    return tokens.float() if tokens.is_cpu and tokens.dtype == torch.bfloat16 else tokens
+
+
 def add_branch(tokens: Tensor, branch: Tensor, drop_path: float) -> Tensor:
     """A residual connection that each image skips with the probability `drop_path`."""
     if not drop_path:
@@ -140,7 +145,8 @@ class Embedding(nn.Module):
         self.norm = nn.LayerNorm(outputs, eps=1e-5)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.norm(as_tokens(self.conv(as_image(tokens))))
+        # The blocks add to this. In 16 bits each sum would round, so it is float32, as autocast has it on a GPU.
+        return self.norm(widened(as_tokens(self.conv(as_image(tokens)))))
 
 
 class FeedForward(nn.Module):

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from dformerpp.data.frames import Frame, check_modality
+from dformerpp.devices import has_bf16
 from dformerpp.errors import InputError
 from dformerpp.extras import library
 from dformerpp.inference.passes import ONE_PASS, Passes
-from dformerpp.inference.runtimes import default_precision
 from dformerpp.inference.score_map import ScoreMap
 from dformerpp.models.preprocessing import log_depth
 from dformerpp.models.sizes import DINO_MODELS
@@ -78,9 +78,10 @@ class OpenVinoRuntime(ExportRuntime):
 
     def __init__(self, weights: ExportedWeights, precision: str = "auto") -> None:
         super().__init__(weights)
+        is_dino = weights.config.model in DINO_MODELS
         if precision == "auto":
-            quantised = weights.interface.precision == "int8"
-            precision = default_precision(weights.config.model, self.device, quantised=quantised)
+            may_round = is_dino or weights.interface.precision == "int8"
+            precision = "bf16" if may_round and has_bf16(self.device) else "fp32"
         self.precision = precision
         core = library("openvino").Core()
         try:
@@ -90,7 +91,7 @@ class OpenVinoRuntime(ExportRuntime):
         parts: list[tuple[Sequence[str], Sequence[str], str]]
         if precision == "fp32":
             parts = [((), ["logits"], precision)]
-        elif weights.config.model in DINO_MODELS:  # its head reads the depth
+        elif is_dino:  # its head reads the depth
             features = [f"{FEATURES}0"]
             parts = [((), ENCODER_INPUTS, "fp32"), (ENCODER_INPUTS, features, precision)]
             parts.append(((*ENCODER_INPUTS, *features), ["logits"], "fp32"))

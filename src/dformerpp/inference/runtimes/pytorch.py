@@ -7,18 +7,20 @@ import torch
 from torch import Tensor
 
 from dformerpp.data.frames import Frame
-from dformerpp.devices import DTYPES, INFERENCE_MEGABYTES, keep_freed_memory, tensor_float32
+from dformerpp.devices import DTYPES, INFERENCE_MEGABYTES, has_bf16, keep_freed_memory, tensor_float32
 from dformerpp.inference.passes import Passes, run_passes, working_size
-from dformerpp.inference.runtimes import default_precision
 from dformerpp.inference.runtimes.cuda_graph import GraphReplay
 from dformerpp.inference.score_map import ScoreMap
 from dformerpp.inference.token_cache import TokenCache, digest
 from dformerpp.models import Preprocessor
 from dformerpp.models.dino import DinoDFormerPP
+from dformerpp.models.sizes import DINO_MODELS
 from dformerpp.weights.format import Weights
 
 # Raise it with any change to the code that alters a bit of the tokens, so that cached ones are not used.
 ENCODING_VERSION = "0.3.0"
+# Nano would gain nothing, and the others' gain has not been measured.
+QUICKER_IN_BF16 = (*DINO_MODELS, "dformerpp-tiny", "dformerpp-small", "dformerpp-base")
 
 
 class TorchRuntime:
@@ -32,7 +34,7 @@ class TorchRuntime:
         compile: bool = False,
     ) -> None:
         if precision == "auto":
-            precision = default_precision(weights.config.model, device)
+            precision = "bf16" if weights.config.model in QUICKER_IN_BF16 and has_bf16(device) else "fp32"
         self.config, self.precision = weights.config, precision
         self.device, self.dtype, self.cache = device, DTYPES[precision], cache
         if device.type == "cpu":
