@@ -70,11 +70,12 @@ def test_position_bias_at_any_reference_size(stride, reference_size, size):
     assert relative_error(*(torch.cat([part.flatten() for part in parts]) for parts in both)) < 1e-4
 
 
-@given(st.integers(4, 23), st.integers(4, 23))
-def test_pooling_is_adaptive_average_pooling(rows, columns):
+@given(st.integers(4, 23), st.integers(4, 23), st.booleans())
+def test_pooling_is_adaptive_average_pooling(rows, columns, as_products):
     tokens = torch.randn(2, rows, columns, 3, generator=torch.Generator().manual_seed(0))
     expected = F.adaptive_avg_pool2d(tokens.permute(0, 3, 1, 2), (rows // 4, columns // 4)).permute(0, 2, 3, 1)
-    torch.testing.assert_close(geometry(Grid(8, 4, (64, 64)), (rows, columns), CPU).pool(tokens), expected)
+    with patch.object(torch.compiler, "is_compiling", lambda: as_products):  # as on a GPU and in exports
+        torch.testing.assert_close(geometry(Grid(8, 4, (64, 64)), (rows, columns), CPU).pool(tokens), expected)
 
 
 @pytest.mark.parametrize("band", [1, 300, 1200])

@@ -205,9 +205,11 @@ def test_an_encoder_of_ones_own(scenes, scene, tmp_path, monkeypatch):
         def __init__(self, variant):
             super().__init__(variant)
             self.convs = nn.ModuleList(nn.Conv2d(4, 8, stride, stride) for stride in (8, 16, 32))
+            self.mix = nn.Linear(8, 8)
 
         def features(self, rgb, depth):
-            return [conv(torch.cat([rgb, depth], 1)).permute(0, 2, 3, 1) for conv in self.convs]
+            maps = [conv(torch.cat([rgb, depth], 1)).permute(0, 2, 3, 1) for conv in self.convs]
+            return [each @ self.mix.weight.T + self.mix.bias for each in maps]  # so the layer must stay as it is
 
     monkeypatch.setattr(sizes, "_registered", {})
     dformerpp.register_encoder("mine", Mine)

@@ -89,9 +89,8 @@ def _full(layer: FullAttention, rgb: Tensor, *_: object) -> tuple[int, int]:
 
 def _awareness(layer: GlobalAwareness, rgb: Tensor, *_: object) -> tuple[int, int]:
     tokens = rgb.shape[1:3].numel()
-    return QUERIES**2 * _per_token(layer.query) + tokens * _per_token(layer.key_value), QUERIES**2 * tokens * rgb.shape[
-        3
-    ]
+    layers = QUERIES**2 * _per_token(layer.query) + tokens * _per_token(layer.key_value)
+    return layers, QUERIES**2 * tokens * rgb.shape[3]
 
 
 def _head(head: HamburgerHead, features: list[Tensor]) -> tuple[int, int]:

@@ -82,7 +82,7 @@ class DinoDFormerPP(SegmentationModel):
         return super().freeze()
 
     def pack(self, dtype: torch.dtype) -> None:
-        pack_linears(self.encoder, dtype)
+        pack_linears(self.encoder, dtype, nn.Linear)
 
     def fix_size(self, size: Size) -> None:
         """For export: resizes the position embedding once. Other runtimes lack timm's resize, or do it differently."""

@@ -127,13 +127,16 @@ class JointLinear(nn.Module):
         self.depth = None
 
 
-def pack_linears(module: nn.Module, dtype: torch.dtype) -> None:
-    """Replaces the linear layers under `module`, which is on its final device, by frozen ones."""
+def pack_linears(module: nn.Module, dtype: torch.dtype, kind: type[nn.Linear] = Linear) -> None:
+    """Replaces linear layers under `module`, which is on its final device, by frozen ones.
+
+    By default only our own: another library's model may read a layer's weight, and never call the layer.
+    """
     for name, child in list(module.named_children()):
-        if isinstance(child, nn.Linear):
+        if isinstance(child, kind):
             setattr(module, name, FrozenLinear(child.weight, child.bias, dtype))
         else:
-            pack_linears(child, dtype)
+            pack_linears(child, dtype, kind)
 
 
 class Embedding(nn.Module):

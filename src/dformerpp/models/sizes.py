@@ -46,7 +46,8 @@ DINO_MODELS = {
     "dformerpp-dino-small": DinoShape(encoder="vit_small_patch14_dinov2", token_width=384, width=144, blocks=2),
     "dformerpp-dino-base": DinoShape(encoder="vit_base_patch14_dinov2", token_width=768, width=144, blocks=2),
 }
-
+# They default to bf16 on a CPU that has it. Nano would gain nothing, and the others' gain has not been measured.
+QUICKER_IN_BF16 = (*DINO_MODELS, "dformerpp-tiny", "dformerpp-small", "dformerpp-base")
 
 _registered: dict[str, EncoderFactory] = {}
 

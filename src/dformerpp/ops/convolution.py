@@ -10,6 +10,7 @@ from dformerpp.ops.linear import suits_onednn
 def depthwise_gelu(image: Tensor, kernel: Tensor, bias: Tensor | None) -> Tensor:
     """GELU of a zero-padded depthwise 3x3 convolution. For inference on a CPU, the two are one pass."""
     if torch.is_grad_enabled() or not suits_onednn(image):
+        # On the image, not on tokens: after a change of axes, OpenVINO would move the numbers for GELU.
         return F.gelu(F.conv2d(image, kernel, bias, padding=1, groups=len(kernel)))
     kernel, ones = kernel.to(image.dtype), [1, 1]
     return torch.ops.mkldnn._convolution_pointwise(

@@ -51,7 +51,7 @@ def launch(
         whole(0, units, inputs, sizes, outputs)
         return
     with _one_launch_at_a_time:
-        numba.set_num_threads(parts := min(threads, numba.config.NUMBA_NUM_THREADS))
+        numba.set_num_threads(parts := min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
         in_parts(parts, units, inputs, sizes, outputs)
     if torch.get_num_threads() != threads:  # Numba's first launch resets the count that both libraries share
         torch.set_num_threads(threads)

@@ -27,10 +27,10 @@ def _avoids_mkl(tensor: Tensor) -> bool:
 
 
 def linear(tokens: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` on a (batch, rows, columns, channels) map."""
+    """`F.linear`, quickest on a (batch, rows, columns, channels) map or with a `packed` weight."""
     if weight.is_mkldnn:
         return torch.ops.mkldnn._linear_pointwise(tokens.to(weight.dtype), weight, bias, "none", [], "")
-    if _avoids_mkl(tokens):  # of oneDNN's operators, only the convolution has gradients
+    if tokens.ndim == 4 and _avoids_mkl(tokens):  # of oneDNN's operators, only the convolution has gradients
         image, kernel = tokens.contiguous().permute(0, 3, 1, 2), weight.contiguous()[:, :, None, None]
         return torch.mkldnn_convolution(image, kernel, bias, (0, 0), (1, 1), (1, 1), 1).permute(0, 2, 3, 1)
     return F.linear(tokens, weight, bias)

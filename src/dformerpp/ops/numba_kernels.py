@@ -153,10 +153,8 @@ def _backward(start: int, stop: int, operands: Any, sizes: Any, results: Any) ->
                     for cell in range(CELLS):
                         down, right, at = cell // 3 - 1, cell % 3 - 1, np.uintp(token * CELLS + cell)
                         if 0 <= y + down < rows and 0 <= x + lane + right < columns:
-                            there, weight = (
-                                (token + (down * columns + right) * heads) * CHANNELS,
-                                weights[cell * LANES + lane],
-                            )
+                            there = (token + (down * columns + right) * heads) * CHANNELS
+                            weight = weights[cell * LANES + lane]
                             d_window[at] = d_score = weight * (d_extra[at] - mean)
                             add_to(d_value, there, d_here * (weight + extra[at]))
                             add_to(d_key, there, here * d_score)
@@ -166,9 +164,8 @@ def _backward(start: int, stop: int, operands: Any, sizes: Any, results: Any) ->
                 # The pooled keys.
                 d_outputs = transposed(load_spaced(d_output, first * CHANNELS, heads * CHANNELS, 0, live - 1, CHANNELS))
                 for number in range(keys):
-                    d_weights = combine(d_outputs, pooled_value, first_key + number * CHANNELS) - load(
-                        per_lane, 0, LANES
-                    )
+                    d_weights = combine(d_outputs, pooled_value, first_key + number * CHANNELS)
+                    d_weights = d_weights - load(per_lane, 0, LANES)
                     store(d_scores, number * LANES, d_weights * load(weights, (CELLS + number) * LANES, LANES))
                 d_queries = load_tile(zeros, 0, CHANNELS, LANES)
                 for number in range(keys):

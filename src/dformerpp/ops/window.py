@@ -22,7 +22,8 @@ def channel_sum(tokens: Tensor) -> Tensor:
     if not torch.compiler.is_exporting():
         return tokens.sum(-1)
     heads, channels = tokens.shape[-2:]
-    return tokens.flatten(-2) @ torch.tensor(np.eye(heads).repeat(channels, 0), dtype=tokens.dtype)
+    by_head = torch.tensor(np.eye(heads).repeat(channels, 0), dtype=tokens.dtype, device=tokens.device)
+    return tokens.flatten(-2) @ by_head
 
 
 def _bordered(tokens: Tensor, window: int) -> Tensor:

@@ -11,7 +11,7 @@ from dformerpp.console import log
 from dformerpp.devices import has_bf16
 from dformerpp.errors import InputError, listing
 from dformerpp.models import Preprocessing, Variant
-from dformerpp.models.sizes import DINO_MODELS, check_model
+from dformerpp.models.sizes import DINO_MODELS, QUICKER_IN_BF16, check_model
 from dformerpp.models.two_backbones import PREFIX, create_backbone
 from dformerpp.training.settings import NO_INIT, TIMM_INIT, Recipe, Settings, overlay, read_recipe
 from dformerpp.weights.format import Config, Weights
@@ -67,7 +67,7 @@ class Start:
 def training_precision(model: str, device: torch.device) -> str:
     if device.type == "cuda":
         return "bf16" if has_bf16(device) else "fp16"
-    return "bf16" if model in DINO_MODELS and has_bf16(device) else "fp32"
+    return "bf16" if model in QUICKER_IN_BF16 and has_bf16(device) else "fp32"
 
 
 def make_start(

@@ -14,13 +14,11 @@ from dformerpp.inference.score_map import ScoreMap
 from dformerpp.inference.token_cache import TokenCache, digest
 from dformerpp.models import Preprocessor
 from dformerpp.models.dino import DinoDFormerPP
-from dformerpp.models.sizes import DINO_MODELS
+from dformerpp.models.sizes import QUICKER_IN_BF16
 from dformerpp.weights.format import Weights
 
 # Raise it with any change to the code that alters a bit of the tokens, so that cached ones are not used.
 ENCODING_VERSION = "0.3.0"
-# Nano would gain nothing, and the others' gain has not been measured.
-QUICKER_IN_BF16 = (*DINO_MODELS, "dformerpp-tiny", "dformerpp-small", "dformerpp-base")
 
 
 class TorchRuntime:
