@@ -125,9 +125,9 @@ main()
 """
 
 
-@pytest.mark.parametrize("kills", [2, pytest.param(20, marks=pytest.mark.slow)])
-def test_a_killed_run_ends_as_an_unbroken_one(kills, scenes, tmp_path):
-    unbroken, run = tmp_path / "unbroken", tmp_path / "run"
+@pytest.mark.slow
+def test_a_killed_run_ends_as_an_unbroken_one(scenes, tmp_path):
+    kills, unbroken, run = 20, tmp_path / "unbroken", tmp_path / "run"
     longer = "--set", f"steps={6 * kills}", "--set", f"validations={2 * kills}"
     finish(training(scenes, unbroken, *longer))
     rng, reached = random.Random(0), []

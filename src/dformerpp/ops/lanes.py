@@ -53,10 +53,8 @@ class _Emitter:
         return self.builder.gep(self.builder.gep(data, [self.values[array + 1]]), [INTEGER(offset)])
 
     def load(self, pointer: Any, kind: Vector) -> Any:
-        loaded = self.builder.load(
-            self.builder.bitcast(pointer, ir.VectorType(FLOAT, kind.count).as_pointer()), align=4
-        )
-        return self.part(loaded, kind, 0, kind.held)
+        pointer = self.builder.bitcast(pointer, ir.VectorType(FLOAT, kind.count).as_pointer())
+        return self.part(self.builder.load(pointer, align=4), kind, 0, kind.held)
 
     def store(self, pointer: Any, vector: Any, kind: Vector) -> None:
         vector = self.part(vector, kind, 0, kind.count)
