@@ -1,5 +1,6 @@
 """What a prediction returns."""
 
+from collections.abc import Iterable
 from functools import cached_property
 
 import numpy as np
@@ -15,6 +16,15 @@ from dformerpp.inference.score_map import ScoreMap
 from dformerpp.ops.bands import winners
 
 
+def _filled(size: tuple[int, int], dtype: torch.dtype, bands: Iterable[torch.Tensor]) -> np.ndarray:
+    """Each band is copied at once. Kept for a join, the small ones would stop the large ones' memory being reused."""
+    whole, top = torch.empty(size, dtype=dtype), 0
+    for band in bands:
+        whole[top : top + len(band)] = band
+        top += len(band)
+    return whole.numpy()
+
+
 class Result:
     """One frame's labels, at the size of its colour image.
 
@@ -25,7 +35,7 @@ class Result:
 
     def __init__(self, frame: Frame, scores: ScoreMap, classes: Classes, intrinsics: Intrinsics | None = None) -> None:
         self.rgb = frame.rgb
-        self.class_numbers: np.ndarray = torch.cat([winners(band).short() for band in scores.bands()]).cpu().numpy()
+        self.class_numbers: np.ndarray = _filled(scores.size, torch.int16, map(winners, scores.bands()))
         self._scores, self._classes = scores.on_cpu(), classes
         self._camera = (frame, intrinsics) if intrinsics else None
 
@@ -52,7 +62,7 @@ class Result:
     @cached_property
     def confidence(self) -> np.ndarray:
         """float32 (H, W): the probability of each pixel's label."""
-        return torch.cat([band.amax(1) for band in self._scores.probability_bands()]).numpy()
+        return _filled(self._scores.size, torch.float32, (band.amax(1) for band in self._scores.probability_bands()))
 
     @cached_property
     def point_cloud(self) -> PointCloud:
