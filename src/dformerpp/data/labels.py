@@ -7,11 +7,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 import numpy as np
 from PIL import Image
 from pydantic import BeforeValidator, Field, StringConstraints, field_validator, model_validator
+from typing_extensions import Self
 
 from dformerpp.data.decoding import decode_numbers
 from dformerpp.data.images import as_array, opened

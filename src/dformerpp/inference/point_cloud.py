@@ -5,9 +5,9 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
 import numpy as np
+from typing_extensions import Self
 
 from dformerpp.console import log
 from dformerpp.data.depth import UNITLESS, DepthUnit, parse_unit

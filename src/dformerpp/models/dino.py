@@ -1,11 +1,12 @@
 """Our extension of the paper: its depth-guided blocks on top of a pretrained DINOv2, which normally stays frozen."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from typing_extensions import Self
 
 from dformerpp.models.encoder import Block, Blocks
 from dformerpp.models.geometry import Grid

@@ -1,11 +1,12 @@
 """An encoder and a head as one segmentation model."""
 
 from abc import ABC, abstractmethod
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from typing_extensions import Self
 
 from dformerpp.models.encoder import POOLED_STRIDE, Blocks
 from dformerpp.models.hamburger import HamburgerHead
