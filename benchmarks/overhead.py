@@ -11,7 +11,7 @@ import torch
 import dformerpp
 from dformerpp.data.dataset import Dataset
 from dformerpp.inference.runtimes.pytorch import TorchRuntime
-from dformerpp.training.samples import side_by_side
+from dformerpp.training.loading import side_by_side
 from dformerpp.weights.sources import load_weights
 
 

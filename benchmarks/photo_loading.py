@@ -39,7 +39,7 @@ def write_tree(root: Path, count: int, size: tuple[int, int]) -> None:
 
 
 def private_megabytes() -> float:
-    """What a process has written to, and so does not share with its parent. Linux only."""
+    """What this process has written to. Linux only."""
     return int(re.findall(r"Private_Dirty:\s*(\d+)", Path("/proc/self/smaps_rollup").read_text())[0]) / 1024
 
 
@@ -86,17 +86,6 @@ def main() -> None:
         plan, _ = plan_classification(index, start, torch.device("cpu"), 1)
         samples = PhotoSamples(index.train, plan.config, plan.settings)
         throughput(samples, root, options.batches)
-
-        if os.fork() == 0:  # as a loader process does. It looks up every photo of an epoch, and decodes some.
-            used = []
-            for position in range(len(index.train)):
-                index.train.files(samples.order.frame_at(position))
-                if position % (len(index.train) // 50) == 0:
-                    samples.__getitems__(range(position, position + BATCH))
-                    used.append(round(private_megabytes()))
-            print("A loader's own MB over an epoch:", used[::7], flush=True)
-            os._exit(0)
-        os.wait()
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # Names are imported on first use, so that `dformerpp --help` does not wait for PyTorch.
 _HOMES = {
@@ -36,9 +36,12 @@ _HOMES = {
     "render": "data.scenes",
     "train": "training.api",
 }
+_SUBPACKAGES = ("models", "ops")
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
+    from dformerpp import models as models
+    from dformerpp import ops as ops
     from dformerpp.analysis.activations import analyze_features as analyze_features
     from dformerpp.analysis.activations import analyze_statistics as analyze_statistics
     from dformerpp.analysis.comparison import analyze_cost as analyze_cost
@@ -70,10 +73,12 @@ if TYPE_CHECKING:
 
 
 def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*__all__, *_SUBPACKAGES, "__version__"]

@@ -1,27 +1,46 @@
 """Notes, warnings and progress. All go to stderr, and all obey the level of the `dformerpp` logger."""
 
 import logging
+import sys
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from dformerpp.errors import printable
+
 SECONDS_TO_ESTIMATE, SECONDS_BETWEEN_LINES = 8, 30
+TIMED_STEPS = 1000
 
 _console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        _console.print(("Warning: " if record.levelno == logging.WARNING else "") + record.getMessage())
+        if not _application_prints(record):
+            _console.print(("Warning: " if record.levelno == logging.WARNING else "") + record.getMessage())
+
+
+def _application_prints(record: logging.LogRecord) -> bool:
+    """Whether the program around us has logging of its own that shows this record in the terminal."""
+    return log.propagate and any(
+        getattr(handler, "stream", None) in (sys.stderr, sys.stdout) and record.levelno >= handler.level
+        for handler in logging.root.handlers
+    )
+
+
+def _make_printable(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), None
+    return True
 
 
 log = logging.getLogger("dformerpp")
+log.addFilter(_make_printable)
 log.addHandler(_Handler())
 log.setLevel(log.level or logging.INFO)
-log.propagate = False
 
 
 def duration(seconds: float) -> str:
@@ -36,7 +55,8 @@ def progress(title: str, total: int, done: int = 0, followed_by: float = 0) -> I
 
     `followed_by` is the seconds of work that will come after this.
     """
-    first, started = done, time.monotonic()
+    ends = deque[float](maxlen=TIMED_STEPS)
+    first_end: float | None = None
     spoke: float | None = None
     shows_bar = _console.is_terminal and log.isEnabledFor(logging.INFO)
     columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.fields[detail]}")
@@ -44,12 +64,17 @@ def progress(title: str, total: int, done: int = 0, followed_by: float = 0) -> I
     task = bar.add_task(title, total=total, completed=done, detail="")
 
     def advance(detail: str = "") -> None:
-        nonlocal done, spoke
+        nonlocal done, spoke, first_end
         done += 1
         bar.update(task, completed=done, detail=detail)
-        now = time.monotonic()
-        left = (now - started) / (done - first) * (total - done)
-        if spoke is None and now - started > SECONDS_TO_ESTIMATE:
+        ends.append(now := time.monotonic())
+        if first_end is None:
+            first_end = now
+        # Only the later half counts: the first steps pay for what happens once, such as compiling kernels.
+        if not (timed := (len(ends) - 1) // 2):
+            return
+        left = (now - ends[-1 - timed]) / timed * (total - done)
+        if spoke is None and now - first_end > SECONDS_TO_ESTIMATE:
             spoke = now
             whole = f", and the whole job about {duration(left + followed_by)}" if followed_by else ""
             if left + followed_by > SECONDS_BETWEEN_LINES:

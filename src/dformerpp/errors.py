@@ -1,5 +1,6 @@
 """The exceptions that users are meant to see, and helpers to word them."""
 
+import re
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 
@@ -25,3 +26,21 @@ def listing(items: Iterable[object], most: int = 5, separator: str = ", ") -> st
     if len(texts) > most:
         texts[most:] = [f"and {len(texts) - most} more"]
     return separator.join(texts)
+
+
+def printable(text: object) -> str:
+    """Users' text for a terminal, which would obey its control characters. They are spelt out, but for line ends."""
+    return re.sub(
+        r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]",
+        lambda found: found[0].encode("unicode_escape").decode(),
+        str(text),
+    )
+
+
+def root_cause(error: BaseException) -> str:
+    """What first went wrong, in its own words. Libraries wrap it in advice that may not apply."""
+    while cause := error.__cause__:
+        error = cause
+    first_line = str(error).strip().partition("\n")[0]
+    without_passwords = re.sub(r"(?<=//)[^/\s]*@", "", first_line)
+    return f"{type(error).__name__}: {without_passwords}".rstrip(" .:")

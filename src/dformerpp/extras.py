@@ -10,6 +10,7 @@ PACKAGES = {
     "coremltools": "coremltools",
     "h5py": "h5py scipy",
     "nncf": "nncf",
+    "onnx": "onnx",
     "onnx_ir.passes.common": "onnxscript onnxruntime",
     "onnxruntime": "onnxruntime",
     "onnxscript": "onnxscript onnxruntime",

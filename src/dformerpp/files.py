@@ -1,25 +1,42 @@
-"""Writing files so that a crash never leaves half of one, and reading many of them ahead of their use."""
+"""Writing files so that neither a crash nor a second job spoils them, and reading many ahead of their use."""
 
+import hashlib
+import math
 import os
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TypeVar
+
+import filelock
 
 from dformerpp.errors import InputError
 
 StrPath = str | os.PathLike[str]
-READING_THREADS = min(8, os.cpu_count() or 1)
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
+LOCK = ".lock"
+CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+
+
+def usable_cores() -> int:
+    """Those that SLURM or a container has allotted, which may be far fewer than the machine's."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # there is no such file, or it says "max"
+        quota, period = map(int, CPU_QUOTA.read_text().split())
+        cores = min(cores, math.ceil(quota / period))
+    return cores
+
+
+READING_THREADS = min(8, usable_cores())
 
 
 @contextmanager
-def replacing(path: Path, *, shared: bool = False) -> Iterator[BinaryIO]:
-    """Yields a file that takes the place of `path` only once it is whole and on disk.
+def replacing(path: Path, *, shared: bool = False, synced: bool = True) -> Iterator[BinaryIO]:
+    """Yields a file that takes the place of `path` only once it is whole and, if `synced`, on disk.
 
     With `shared`, others may write the same path at the same time.
     """
@@ -28,11 +45,12 @@ def replacing(path: Path, *, shared: bool = False) -> Iterator[BinaryIO]:
     try:
         with partial.open("wb") as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
+            if synced:
+                file.flush()
+                os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        error.filename = str(path)
+        error.filename, error.filename2 = str(path), None
         raise
     finally:
         partial.unlink(missing_ok=True)
@@ -40,13 +58,62 @@ def replacing(path: Path, *, shared: bool = False) -> Iterator[BinaryIO]:
 
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as file:
-        file.write(text.encode())
+        file.write(encoded(text))
+
+
+def encoded(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")  # it may quote a path that is not UTF-8
+
+
+@contextmanager
+def claimed(folder: Path, part: str | None = None) -> Iterator[None]:
+    """Keeps other jobs from writing to `folder`. Take it before looking at what the folder holds.
+
+    Jobs that each write their own `part` of it may run side by side. The system drops the claim if the process dies.
+    """
+    _refuse_file(folder)
+    created = [each for each in (folder, *folder.parents) if not each.exists()]
+    name = LOCK if part is None else f"{LOCK}-{hashlib.sha256(os.fsencode(part)).hexdigest()[:16]}"
+    try:
+        with _locked(folder / name):
+            for rival in folder.glob(f"{LOCK}-{'[0-9a-f]' * 16}" if part is None else LOCK):
+                with _locked(rival):
+                    pass
+            yield
+    finally:
+        with suppress(OSError):  # a job that wrote nothing leaves nothing
+            for each in created:
+                each.rmdir()
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    lock = filelock.FileLock(path)
+    while not (lock.is_locked and path.exists()):  # its last holder may have removed it just as we opened it
+        lock.release()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(timeout=0.25)  # long enough for another job's look at it
+        except filelock.Timeout:
+            raise InputError(
+                f"Another process is writing to {path.parent}. Wait for it to end, or choose another --out."
+            ) from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # Windows removes no open file, and there filelock does it afterwards
+            path.unlink()
+        lock.release()
+
+
+def _refuse_file(folder: Path) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file. Name a folder to write to.")
 
 
 def is_vacant(folder: Path) -> bool:
     """Whether `folder` is missing or holds only hidden files."""
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file. Name a folder to write to.")
+    _refuse_file(folder)
     return not folder.exists() or all(entry.name.startswith(".") for entry in folder.iterdir())
 
 

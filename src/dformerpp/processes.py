@@ -1,15 +1,15 @@
 """Running one job in one process or several, whoever starts them: we, torchrun or SLURM."""
 
 import logging
-import multiprocessing
 import os
 import pickle
 import signal
+import socket
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -17,48 +17,34 @@ import torch
 
 from dformerpp.console import log
 from dformerpp.errors import InputError
+from dformerpp.files import claimed, usable_cores
+from dformerpp.launchers import Place, launched_place
 
 if TYPE_CHECKING:
     from lightning_fabric import Fabric
 
 Outcome = TypeVar("Outcome")
-
-
-def launched_layout() -> tuple[int, int] | None:
-    """(nodes, processes per node), if torchrun or srun has started several copies of this program."""
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        total, local = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
-    elif "SLURM_STEP_NUM_TASKS" in os.environ and os.environ.get("SLURM_JOB_NAME") not in ("bash", "interactive"):
-        # Only srun sets this. Under those two job names, Fabric takes the job for an interactive shell.
-        total = int(os.environ["SLURM_STEP_NUM_TASKS"])
-        local = total // int(os.environ["SLURM_STEP_NUM_NODES"])
-    else:
-        return None
-    return (total // local, local) if total > 1 else None
-
-
-def launched_rank() -> tuple[int, int]:
-    """This copy's number among all that torchrun or srun has started, and among those on its node."""
-    names = ("RANK", "LOCAL_RANK") if "TORCHELASTIC_RUN_ID" in os.environ else ("SLURM_PROCID", "SLURM_LOCALID")
-    return int(os.environ[names[0]]), int(os.environ[names[1]])
+JOB, RESULT, ERROR, STOP = "job", "result", "error", "stop"
+SECONDS_BETWEEN_LOOKS = 0.05
 
 
 def process_count(devices: int, device: torch.device) -> int:
     """How many processes the job will have, over all nodes."""
-    if layout := launched_layout():
-        return layout[0] * layout[1]
+    if place := launched_place():
+        return place.processes
     if devices < 1:
         raise InputError(f"devices is {devices}. Use 1 or more.")
-    present = {"cuda": torch.cuda.device_count(), "mps": 1}.get(device.type, devices)
+    present = {"cuda": torch.cuda.device_count() - (device.index or 0), "mps": 1}.get(device.type, devices)
     if devices > present:
-        raise InputError(f"{devices} {device.type} devices were asked for, but there are {present}. Ask for fewer.")
+        raise InputError(f"{devices} devices from {device} on were asked for, but there are {present}. Ask for fewer.")
     return devices
 
 
 def is_main_process() -> bool:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank() == 0
-    return launched_layout() is None or launched_rank()[0] == 0
+    place = launched_place()
+    return place is None or place.rank == 0
 
 
 def quieten_other_processes() -> None:
@@ -66,8 +52,37 @@ def quieten_other_processes() -> None:
         log.setLevel(logging.ERROR)
 
 
+def claimed_by_main_process(folder: Path | None) -> AbstractContextManager[None]:
+    """Only the main process writes, so it claims the folder for them all."""
+    return claimed(folder) if folder and is_main_process() else nullcontext()
+
+
 def launch(job: "Callable[[Fabric], Outcome]", device: torch.device, devices: int, precision: str) -> Outcome:
     """Runs `job(fabric)` in every process and returns the first one's result."""
+    place = launched_place()
+    if place or devices == 1:
+        return job(_start_fabric(device, precision, place))
+
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    # By file, because PyTorch would hold a descriptor open for every tensor that it passes to a process.
+    # So is the request to stop: on Windows, a signal from another process kills at once.
+    with tempfile.TemporaryDirectory() as name, on_stop_signal(lambda _: Path(name, STOP).touch()):
+        folder = Path(name)
+        (folder / JOB).write_bytes(pickle.dumps((job, device, precision, log.level)))
+        try:
+            torch.multiprocessing.start_processes(_run_spawned, (devices, port, folder), devices, start_method="spawn")
+        except (torch.multiprocessing.ProcessRaisedException, torch.multiprocessing.ProcessExitedException):
+            if not (folder / ERROR).exists():
+                raise
+            raise pickle.loads((folder / ERROR).read_bytes()) from None
+        if not (folder / RESULT).exists():
+            raise KeyboardInterrupt  # the only way for a spawned process to end quietly without a result
+        outcome: Outcome = pickle.loads((folder / RESULT).read_bytes())
+        return outcome
+
+
+def _start_fabric(device: torch.device, precision: str, place: Place | None) -> "Fabric":
     from lightning_fabric import Fabric  # takes seconds, and one process can evaluate without it
     from lightning_fabric.plugins import MixedPrecision
     from lightning_fabric.plugins.environments import LightningEnvironment
@@ -78,35 +93,34 @@ def launch(job: "Callable[[Fabric], Outcome]", device: torch.device, devices: in
         mixed = MixedPrecision("bf16-mixed" if precision == "bf16" else "16-mixed", device.type)
         mixed.convert_input = _unchanged  # type: ignore[method-assign]
         plugins.append(mixed)
-    common: dict[str, Any] = {"accelerator": device.type, "plugins": plugins}
-    if layout := launched_layout():
-        fabric = Fabric(strategy="ddp", num_nodes=layout[0], devices=layout[1], **common)
-        fabric.launch()
-        return job(fabric)
-    plugins.append(LightningEnvironment())  # inside a SLURM allocation, Fabric would expect srun
-    if devices == 1:
-        return job(Fabric(devices=[device.index or 0] if device.type == "cuda" else 1, **common))
+    device = place.device(device) if place else device
+    common: dict[str, Any] = {
+        "accelerator": device.type,
+        "devices": [device.index or 0] if device.type == "cuda" else 1,
+    }
+    if place is None:  # inside a SLURM allocation, Fabric would otherwise expect srun
+        return Fabric(plugins=[*plugins, LightningEnvironment()], **common)
 
-    def pass_on(number: int) -> None:
-        for child in multiprocessing.active_children():
-            if child.pid:
-                os.kill(child.pid, number)
+    rank, address, port = place.rank, place.address, place.port
 
-    # By file, because PyTorch would hold a descriptor open for every tensor that it passes to a process,
-    # and Fabric returns results through a pipe that blocks when they are large.
-    with tempfile.TemporaryDirectory() as folder, on_stop_signal(pass_on):
-        fabric = Fabric(strategy="ddp_spawn", devices=devices, **common)
-        (Path(folder) / "job").write_bytes(pickle.dumps(job))
-        try:
-            fabric.launch(partial(_run_spawned, folder=Path(folder), log_level=log.level))
-        except (torch.multiprocessing.ProcessRaisedException, torch.multiprocessing.ProcessExitedException):
-            if not (Path(folder) / "error").exists():
-                raise
-            raise pickle.loads((Path(folder) / "error").read_bytes()) from None
-        if not (Path(folder) / "result").exists():
-            raise KeyboardInterrupt  # the only way for a spawned process to end quietly without a result
-        outcome: Outcome = pickle.loads((Path(folder) / "result").read_bytes())
-        return outcome
+    class OneDeviceEach(LightningEnvironment):
+        """Each process stands as a node of its own. Fabric's view of SLURM needs all GPUs visible, and equal nodes."""
+
+        creates_processes_externally = True
+        main_address, main_port = address, port
+
+        def local_rank(self) -> int:
+            return 0
+
+        def node_rank(self) -> int:
+            return rank
+
+    threads_are_set = "OMP_NUM_THREADS" in os.environ  # Fabric is about to set it, as for a node of one process
+    fabric = Fabric(strategy="ddp", num_nodes=place.processes, plugins=[*plugins, OneDeviceEach()], **common)
+    fabric.launch()
+    if not threads_are_set:
+        torch.set_num_threads(max(1, usable_cores() // place.local_processes))
+    return fabric
 
 
 def summed(numbers: Sequence[float], fabric: "Fabric") -> list[float]:
@@ -123,18 +137,29 @@ def _unchanged(data: Any) -> Any:
     return data
 
 
-def _run_spawned(fabric: "Fabric", folder: Path, log_level: int) -> None:
-    log.setLevel(log_level)
-    quieten_other_processes()
+def _run_spawned(rank: int, processes: int, port: int, folder: Path) -> None:
+    job, device, precision, log_level = pickle.loads((folder / JOB).read_bytes())
+    log.setLevel(logging.ERROR if rank else log_level)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a job started in the background inherits `ignore`
+    threading.Thread(target=_interrupt_at, args=(folder / STOP,), daemon=True).start()
+    place = Place(
+        rank=rank, processes=processes, local_rank=rank, local_processes=processes, address="127.0.0.1", port=port
+    )
     try:
-        outcome = pickle.loads((folder / "job").read_bytes())(fabric)
+        outcome = job(_start_fabric(device, precision, place))
     except (InputError, OSError) as error:
-        mine = folder / f"error-{fabric.global_rank}"
+        mine = folder / f"{ERROR}-{rank}"
         mine.write_bytes(pickle.dumps(error))
-        mine.replace(folder / "error")
+        mine.replace(folder / ERROR)
         raise
-    if fabric.is_global_zero:
-        (folder / "result").write_bytes(pickle.dumps(outcome))
+    if rank == 0:
+        (folder / RESULT).write_bytes(pickle.dumps(outcome))
+
+
+def _interrupt_at(request: Path) -> None:
+    while not request.exists():
+        time.sleep(SECONDS_BETWEEN_LOOKS)
+    signal.raise_signal(signal.SIGINT)
 
 
 @contextmanager

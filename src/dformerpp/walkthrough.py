@@ -9,7 +9,7 @@ from dformerpp.data.scenes import render_dataset
 from dformerpp.errors import InputError
 from dformerpp.evaluation.api import evaluate
 from dformerpp.evaluation.metrics import Scores
-from dformerpp.files import StrPath, is_vacant
+from dformerpp.files import StrPath, claimed, is_vacant
 from dformerpp.inference.folders import predict
 from dformerpp.training.api import train
 
@@ -32,9 +32,13 @@ def demo(
         scenes: how many to render for each of train, val and test.
         settings: overrides of the `demo` recipe.
     """
-    folder = Path(out)
-    if not is_vacant(folder):
-        raise InputError(f"{folder} is not empty. Delete it, or choose another --out.")
+    with claimed(folder := Path(out)):
+        if not is_vacant(folder):
+            raise InputError(f"{folder} is not empty. Delete it, or choose another --out.")
+        return _walk_through(folder, device, scenes, settings)
+
+
+def _walk_through(folder: Path, device: str, scenes: Mapping[str, int], settings: Mapping[str, Any] | None) -> Scores:
     dataset, run = folder / "scenes", folder / "run"
     log.info(f"Rendering {sum(scenes.values())} scenes into {dataset}.")
     render_dataset(dataset, scenes)

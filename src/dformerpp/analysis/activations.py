@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dformerpp.analysis.figures import Analysis, SeveralWeights, each_of, panels, plain, save
+from dformerpp.analysis.figures import Analysis, SeveralWeights, each_of, panels, plain, save, writes
 from dformerpp.console import progress
 from dformerpp.data.dataset import Dataset
 from dformerpp.data.depth import DepthUnit
+from dformerpp.data.description import declared_unit
 from dformerpp.data.frames import Frame, fitted, read_frame
 from dformerpp.data.images import ImageSource, Size
 from dformerpp.data.splits import evenly
@@ -54,6 +55,7 @@ class _Probe:
         return {f"layer {layer + 1}": each for layer, each in layers} | {"with depth": mixed[0][0]}
 
 
+@writes("features")
 def analyze_features(
     rgb: ImageSource,
     depth: ImageSource,
@@ -65,10 +67,12 @@ def analyze_features(
     device: str = "auto",
 ) -> Analysis:
     """For each of `weights`, draws every stage's three main components, and the liveliest channels of `stage`."""
-    frame = read_frame(rgb, depth, depth_unit=depth_unit)
+    every = [load_weights(each) for each in each_of(weights)]
+    unit = declared_unit(depth) if depth_unit is None else depth_unit
+    frame = read_frame(rgb, depth, depth_unit=unit, trained_on=every[0].config.usual_depth)
     small = frame.resized(fitted(frame.size, PANEL))
     rows = [{"colour": small.rgb, "depth": drawing.depth_picture(small.depth)}]
-    for loaded in map(load_weights, each_of(weights)):
+    for loaded in every:
         maps = {name: each.cpu() for name, each in _Probe(loaded, device).maps(frame).items()}
         if not 1 <= stage <= len(maps):
             raise InputError(f"The stage is {stage}. Choose from 1 to {len(maps)}.")
@@ -93,6 +97,7 @@ def _picture(planes: Tensor, size: Size) -> np.ndarray:
     return cv2.resize(pixels, size[::-1], interpolation=cv2.INTER_NEAREST_EXACT)
 
 
+@writes("statistics")
 def analyze_statistics(
     dataset: StrPath,
     before: StrPath,
@@ -108,7 +113,8 @@ def analyze_statistics(
     A layer's `mean_shift` is in deviations, and its `deviation_shift` is the log of their ratio, both averaged
     over its channels. `layer` is drawn channel by channel: by default the first block of stage 2.
     """
-    data, pair = Dataset(dataset, labelled=False), [load_weights(each) for each in (before, after)]
+    pair = [load_weights(each) for each in (before, after)]
+    data = Dataset(dataset, labelled=False, trained_on=pair[1].config.usual_depth)
     names = evenly(data.listed_for_training() or list(data.colour_files), max(limit, 1))
     data.require_files(names)
     first, second = (channel_statistics(each, map(data.read, names), len(names), device) for each in pair)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from dformerpp.analysis.cost import cost_of
-from dformerpp.analysis.figures import Analysis, SeveralWeights, each_of, panels, plain, save
+from dformerpp.analysis.figures import Analysis, SeveralWeights, each_of, panels, plain, save, writes
 from dformerpp.data.frames import fitted
 from dformerpp.data.splits import evenly
 from dformerpp.errors import InputError
@@ -20,6 +20,7 @@ PANEL = (240, 320)
 MOST_FRAMES = 50
 
 
+@writes("predictions")
 def analyze_predictions(
     dataset: StrPath,
     weights: SeveralWeights = None,
@@ -52,6 +53,7 @@ def analyze_predictions(
     )
 
 
+@writes("cost")
 def analyze_cost(
     dataset: StrPath,
     weights: SeveralWeights = None,

@@ -2,19 +2,27 @@
 
 import json
 import os
-from collections.abc import Sequence
+import zlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import wraps
+from inspect import signature
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
+from dformerpp.errors import printable
 from dformerpp.evaluation.charts import rendered
-from dformerpp.files import StrPath, replacing, write_text
+from dformerpp.files import StrPath, claimed, write_text
+from dformerpp.signatures import refuse_foreign, write_picture
 
 SeveralWeights = StrPath | Sequence[StrPath] | None
+Arguments = ParamSpec("Arguments")
+NUMBERS = "crc32 of the numbers"
 
 
 @dataclass(frozen=True)
@@ -40,12 +48,39 @@ def panels(titles: Sequence[str]) -> tuple[Figure, list[Axes]]:
 
 def plain(text: object) -> str:
     """Text that Matplotlib takes neither for mathematics nor for a hidden label."""
-    return " " + str(text).replace("$", r"\$")
+    return " " + printable(text).replace("$", r"\$")
+
+
+def writes(name: str) -> Callable[[Callable[Arguments, Analysis]], Callable[Arguments, Analysis]]:
+    """For an analysis that saves `name` in `out`: it claims those files, and refuses first if they are someone's."""
+
+    def decorate(analyse: Callable[Arguments, Analysis]) -> Callable[Arguments, Analysis]:
+        @wraps(analyse)
+        def guarded(*arguments: Arguments.args, **options: Arguments.kwargs) -> Analysis:
+            out = Path(signature(analyse).bind(*arguments, **options).arguments["out"])
+            with claimed(out, name):
+                _protect(out / f"{name}.png", out / f"{name}.json")
+                return analyse(*arguments, **options)
+
+        return guarded
+
+    return decorate
+
+
+def _protect(picture: Path, numbers: Path) -> None:
+    refuse_foreign([picture])
+    if picture.exists() and numbers.is_file():  # JSON has no comments, so the picture vouches for it
+        with Image.open(picture) as image:
+            if image.info.get(NUMBERS) == f"{zlib.crc32(numbers.read_bytes()):08x}":
+                return
+    refuse_foreign([numbers])
 
 
 def save(out: StrPath, name: str, picture: Figure | Image.Image, rows: Sequence[dict[str, Any]] = ()) -> Analysis:
-    with replacing(path := Path(out, f"{name}.png")) as file:
-        (rendered(picture) if isinstance(picture, Figure) else picture).save(file, "PNG")
+    path, text, info = Path(out, f"{name}.png"), json.dumps(list(rows), indent=2) + "\n", PngInfo()
+    info.add_text(NUMBERS, f"{zlib.crc32(text.encode()):08x}")
+    path.with_suffix(".json").unlink(missing_ok=True)
+    write_picture(path, rendered(picture) if isinstance(picture, Figure) else picture, pnginfo=info)
     if rows:
-        write_text(path.with_suffix(".json"), json.dumps(list(rows), indent=2) + "\n")
+        write_text(path.with_suffix(".json"), text)
     return Analysis(path, list(rows))

@@ -8,7 +8,7 @@ from functools import partial
 import cv2
 import numpy as np
 
-from dformerpp.analysis.figures import Analysis, SeveralWeights, each_of, panels, plain, save
+from dformerpp.analysis.figures import Analysis, SeveralWeights, each_of, panels, plain, save, writes
 from dformerpp.data.depth import Depth
 from dformerpp.data.frames import Frame
 from dformerpp.data.sensor import holes
@@ -50,6 +50,7 @@ FAULTS = {
 }
 
 
+@writes("robustness")
 def analyze_robustness(
     dataset: StrPath,
     weights: SeveralWeights = None,

@@ -16,10 +16,11 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import torch
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from dformerpp.console import log
 from dformerpp.data.dataset import Dataset
+from dformerpp.data.depth import kind_of
 from dformerpp.data.images import Size
 from dformerpp.data.labels import IGNORED, Classes
 from dformerpp.data.scenes import render_dataset, render_scene
@@ -29,7 +30,9 @@ from dformerpp.devices import (
     TRAINING_MEGABYTES,
     check_precision,
     keep_freed_memory,
+    own_random_numbers,
     pick_device,
+    seed_random_numbers,
     tensor_float32,
 )
 from dformerpp.errors import InputError
@@ -38,9 +41,10 @@ from dformerpp.exporting.check import TOLERANCES, relative_error, rendered_frame
 from dformerpp.files import StrPath
 from dformerpp.inference.segmenter import Segmenter
 from dformerpp.models import Preprocessing, Variant
+from dformerpp.models.preprocessing import DepthKind
 from dformerpp.models.sizes import DINO_MODELS
 from dformerpp.ops import resized_cross_entropy
-from dformerpp.schema import Schema, SizeField, format_size
+from dformerpp.schema import LARGEST_CROP, Schema, SizeField, format_size
 from dformerpp.training.optimizers import create_optimizer
 from dformerpp.training.settings import Settings
 from dformerpp.training.start import training_precision
@@ -69,6 +73,13 @@ class Case(Schema):
     compile: bool = False
     repeats: int = Field(default=5, ge=1)
 
+    @field_validator("size")
+    @classmethod
+    def _fits_in_memory(cls, size: Size) -> Size:
+        if math.prod(size) > LARGEST_CROP:
+            raise ValueError(f"a model takes up to {LARGEST_CROP:,} pixels at once")
+        return size
+
     def load(self) -> Weights:
         """The weights, set to see a frame at `size`."""
         if self.weights:
@@ -79,8 +90,9 @@ class Case(Schema):
         labels = Classes(classes={number: str(number) for number in range(CLASSES)})
         parts = {"reference_size": (480, 640), "size": self.size, "preprocessing": Preprocessing(), "labels": labels}
         config = Config.parse({"model": self.model, "variant": self.variant, **parts}, "Settings")
-        torch.manual_seed(0)
-        return Weights(str(self.model), config, config.create_model().state_dict())
+        with own_random_numbers():
+            seed_random_numbers(0)
+            return Weights(str(self.model), config, config.create_model().state_dict())
 
     def export_into(self, folder: Path) -> Path | None:
         if self.backend == "torch":
@@ -185,22 +197,27 @@ def measure(case: Case, exported: Path | None) -> Timing:
 
 
 def prediction(case: Case, segmenter: Segmenter) -> Job:
-    scene, unit = render_scene(0, case.size), "raw" if segmenter.config.preprocessing.raw else None
+    scene, unit = render_scene(0, case.size), "mm" if (kind := _kind_for(segmenter)) == "metric" else kind
     predict = partial(segmenter.predict, scene.rgb, scene.depth, depth_unit=unit)
     for _ in range(3 * case.compile):  # compiling, and capturing a CUDA graph
         predict()
     return lambda: predict().labels
 
 
+def _kind_for(segmenter: Segmenter) -> DepthKind:
+    usual = segmenter.config.usual_depth
+    return kind_of(usual.unit) if usual else "metric"
+
+
 def error_against_fp32(case: Case, segmenter: Segmenter) -> float:
     reference = Segmenter(case.load(), "cpu", "fp32")
     if case.frames:
-        dataset = Dataset(case.frames, labelled=False)
+        dataset = Dataset(case.frames, labelled=False, trained_on=segmenter.config.usual_depth)
         frames = [
             dataset.read(name).resized(case.size) for name in evenly(dataset.listed_for_training(), CHECKED_FRAMES)
         ]
     else:
-        frames = [rendered_frame(case.size, "raw" if segmenter.config.preprocessing.raw else "metric")]
+        frames = [rendered_frame(case.size, _kind_for(segmenter))]
     return relative_error(
         (segmenter.segment(frame).probabilities, reference.segment(frame).probabilities) for frame in frames
     )

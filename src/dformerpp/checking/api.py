@@ -7,12 +7,15 @@ from typing import Any
 
 from dformerpp.checking.sheet import write_sheet
 from dformerpp.checking.suggestion import suggest_description
-from dformerpp.data.dataset import DESCRIPTION, Dataset
+from dformerpp.data.dataset import Dataset
+from dformerpp.data.description import DESCRIPTION
 from dformerpp.data.findings import Finding, Findings
+from dformerpp.data.pairing import subfolders
 from dformerpp.data.survey import Survey
 from dformerpp.errors import InputError
 from dformerpp.files import StrPath
 from dformerpp.schema import format_size
+from dformerpp.signatures import is_ours
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,9 @@ def check(dataset: StrPath, out: StrPath | None = ".") -> DatasetReport:
     sheet = None if out is None else _sheet_file(data, Path(out))
     names = _frames_in_use(data, findings)
     survey = Survey(data, names, findings)
+    if sheet and sheet.exists() and not is_ours(sheet):
+        findings.warn(f"{sheet} is edited or not from this release, so it stays. Delete it to get a new one.")
+        sheet = None
     if sheet and survey.readable:
         try:
             write_sheet(sheet, data, survey.readable)
@@ -64,7 +70,8 @@ def check(dataset: StrPath, out: StrPath | None = ".") -> DatasetReport:
 
 
 def _sheet_file(dataset: Dataset, out: Path) -> Path:
-    if any(out.resolve().is_relative_to(folder.resolve()) for folder in dataset.folders.values()):
+    folders = (folder for each in dataset.layout.folders.values() for folder in each)
+    if any(out.resolve().is_relative_to(folder.resolve()) for folder in folders):
         raise InputError(f"A contact sheet in {out} would be taken for a frame. Choose another --out.")
     return out / f"{dataset.root.resolve().name}-contact-sheet.jpg"
 
@@ -95,6 +102,8 @@ def _statistics(dataset: Dataset, frames: int, survey: Survey) -> dict[str, Any]
     distances = {"nearest": depth.nearest, "typical": depth.typical, "farthest": depth.farthest}
     return {
         "frames": frames,
+        "folders": subfolders(dataset.root),
+        "examples": {role: str(next(iter(files.values()))) for role, files in dataset.layout.files.items() if files},
         "splits": {split: len(names) for split, names in dataset.splits.items()},
         "sizes": {format_size(size): count for size, count in survey.sizes.most_common()},
         "classes": classes,

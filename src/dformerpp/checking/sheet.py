@@ -12,8 +12,8 @@ from dformerpp.data.labels import IGNORED
 from dformerpp.data.registration import depth_edges
 from dformerpp.data.splits import evenly
 from dformerpp.errors import InputError
-from dformerpp.files import replacing
 from dformerpp.inference import drawing
+from dformerpp.signatures import write_picture
 
 FRAMES = 8
 PANEL = (384, 512)
@@ -34,8 +34,7 @@ def write_sheet(path: Path, dataset: Dataset, names: Sequence[str]) -> None:
     sheet = drawing.captioned_grid(rows)
     if dataset.description:
         sheet = drawing.with_legend(sheet, np.concatenate(shown), dataset.classes, em=16)
-    with replacing(path) as file:
-        sheet.save(file, "JPEG", quality=90, subsampling=0)
+    write_picture(path, sheet, quality=90, subsampling=0)
 
 
 def _read(dataset: Dataset, name: str) -> Frame:

@@ -20,7 +20,7 @@ from dformerpp.cli.options import (
     Split,
     parse_assignments,
 )
-from dformerpp.cli.printing import print_table
+from dformerpp.cli.printing import print_table, say
 
 if TYPE_CHECKING:
     from dformerpp.analysis.figures import Analysis
@@ -46,7 +46,7 @@ def models(
         return
     rows = ((c.model, f"{c.parameters:,}", f"{c.macs / 1e9:.1f} G", f"{c.attention_macs / 1e9:.1f} G") for c in costs)
     print_table(["model", "parameters", f"MACs at {size}", "of them attention"], rows, text=["model"])
-    print("Bundled weights: nyu-small (dformerpp-dino-small) and nyu-base (dformerpp-dino-base).")
+    say("Bundled weights: nyu-small (dformerpp-dino-small) and nyu-base (dformerpp-dino-base).")
 
 
 def benchmark(
@@ -176,4 +176,4 @@ def _show(analysis: "Analysis", columns: list[str] | None = None) -> None:
         cells = ([row[column] for column in columns] for row in analysis.rows)
         rows = ([f"{cell:.2f}" if isinstance(cell, float) else cell for cell in row] for row in cells)
         print_table(columns, rows, text=["weights", "fault"])
-    print(f"Picture: {analysis.picture}")
+    say(f"Picture: {analysis.picture}")

@@ -17,7 +17,7 @@ from dformerpp.cli.options import (
     Estimator,
     Json,
 )
-from dformerpp.cli.printing import is_main_process, print_dataset_report
+from dformerpp.cli.printing import is_main_process, print_dataset_report, say
 
 
 def prepare(
@@ -43,7 +43,7 @@ def prepare(
         ignore_unlabelled=ignore_unlabelled,
         skip_missing=skip_missing,
     )
-    print(f"Dataset: {out}  Next: dformerpp check {shlex.quote(str(out))}")
+    say(f"Dataset: {out}  Next: dformerpp check {shlex.quote(str(out))}")
 
 
 def check(
@@ -84,7 +84,7 @@ def estimate_depth(
         devices=devices,
     )
     if is_main_process():
-        print(f"Depth: {out}")
+        say(f"Depth: {out}")
 
 
 def render(
@@ -94,4 +94,4 @@ def render(
     seed: int = 0,
 ) -> None:
     """Render labelled scenes, for synthetic pretraining."""
-    print(f"Dataset: {dformerpp.render(out, frames, size=size, seed=seed)}")
+    say(f"Dataset: {dformerpp.render(out, frames, size=size, seed=seed)}")

@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 import dformerpp
 from dformerpp.cli.options import Assignments, Dataset, Device, Devices, parse_assignments
-from dformerpp.cli.printing import is_main_process, print_scores
+from dformerpp.cli.printing import is_main_process, print_scores, say
 
 if TYPE_CHECKING:
     from dformerpp.training.job import TrainingResult
@@ -28,9 +28,7 @@ def demo(
     """Render scenes, train, evaluate and predict, offline."""
     scores = dformerpp.demo(out, device=device)
     print_scores(scores)
-    print(
-        f"Report: {out / 'evaluation' / 'report.html'}\nLabelled frames: {out / 'predictions'}\nWeights: {out / 'run'}"
-    )
+    say(f"Report: {out / 'evaluation' / 'report.html'}\nLabelled frames: {out / 'predictions'}\nWeights: {out / 'run'}")
 
 
 def train(
@@ -38,7 +36,7 @@ def train(
     out: Annotated[Path, Option(help="The run folder. Afterwards it is usable as --weights.")],
     model: Annotated[str | None, Option(help="By default dformerpp-dino-small. See `dformerpp models`.")] = None,
     init: Annotated[
-        str | None, Option(help="Weights to start from, or none. By default the model's bundled ones, if any.")
+        str | None, Option(help="Weights to start from, or none. By default the bundled ones, for classes like theirs.")
     ] = None,
     teacher: Annotated[str | None, Option(help="Weights with these classes, whose predictions it also learns.")] = None,
     recipe: Recipe = None,
@@ -85,4 +83,6 @@ def _run(call: "Callable[..., TrainingResult]", options: dict[str, Any], assignm
         metrics = {key[4:]: value for key, value in result.metrics.items() if key.startswith("val_")}
         metrics = {"mIoU": result.scores.miou} if result.scores else metrics
         score = "".join(f"Validation {name} {value:.2f}. " for name, value in metrics.items())
-        print(f"{score}Weights: {result.run}  Report: {result.run / 'report.html'}")
+        say(f"{score}Weights: {result.run}  Report: {result.run / 'report.html'}")
+        for caveat in result.scores.flattery() if result.scores else ():
+            say(caveat)

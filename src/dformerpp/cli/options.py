@@ -13,7 +13,8 @@ Weights = Annotated[
     Option(help="nyu-small (the default), nyu-base, a run, a folder, an export, an authors' file or hf:OWNER/REPO."),
 ]
 DepthUnit = Annotated[
-    str | None, Option(help="mm, m, the metres per step, sunrgbd, relative, inverse or raw. By default from the type.")
+    str | None,
+    Option(help="mm, m, the metres per step, sunrgbd, relative, inverse or raw. By default as the weights say."),
 ]
 Estimator = Annotated[
     str | None, Option(help="A transformers depth model, by hub name or folder. By default Depth Anything V2 Small.")

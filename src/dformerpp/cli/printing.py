@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dformerpp.errors import listing
+from dformerpp.errors import listing, printable
 
 if TYPE_CHECKING:
     from dformerpp.checking.api import DatasetReport
@@ -17,6 +17,10 @@ def is_main_process() -> bool:
     return processes.is_main_process()
 
 
+def say(text: object, end: str = "\n") -> None:
+    print(printable(text), end=end)
+
+
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], text: Sequence[str] = ()) -> None:
     """The columns in `text` are set left, and the others right."""
     from rich.console import Console
@@ -24,7 +28,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], text:
 
     table = Table(*(Column(heading, justify="left" if heading in text else "right") for heading in headings), box=None)
     for row in rows:
-        table.add_row(*map(str, row))
+        table.add_row(*map(printable, row))
     Console(markup=False, emoji=False, highlight=False).print(table)
 
 
@@ -34,12 +38,12 @@ def print_scores(scores: "Scores") -> None:
         for row in scores.as_dict()["per_class"]
     )
     print_table(["value", "class", "IoU"], rows, text=["class"])
-    print(
+    say(
         f"mIoU {scores.miou:.2f}, pixel accuracy {scores.pixel_accuracy:.2f}, mean accuracy {scores.mean_accuracy:.2f} "
         f"({len(scores.frame_accuracy)} frames, split {scores.split}, protocol {scores.protocol})"
     )
     for caveat in scores.caveats():
-        print(caveat)
+        say(caveat)
 
 
 def print_dataset_report(report: "DatasetReport", dataset: Path) -> None:
@@ -48,18 +52,21 @@ def print_dataset_report(report: "DatasetReport", dataset: Path) -> None:
         total = max(sum(row["pixels"] for row in classes), 1)
         rows = ((row["value"], row["name"], f"{100 * row['pixels'] / total:.2f}%", row["frames"]) for row in classes)
         print_table(["value", "class", "pixels", "frames"], rows, text=["class"])
+    say(f"Folders: {listing(facts['folders'], 12) or 'none'}")
+    if examples := facts["examples"]:
+        say(f"First files: {listing((f'{role} {file}' for role, file in examples.items()), 3, '; ')}")
     if facts["sizes"]:
         splits = listing(f"{count} {split}" for split, count in facts["splits"].items()) or "no lists"
-        print(f"Frames: {facts['frames']} ({splits}), of size {listing(facts['sizes'], 3)}")
-        print(_describe_depth(facts["depth"]))
+        say(f"Frames: {facts['frames']} ({splits}), of size {listing(facts['sizes'], 3)}")
+        say(_describe_depth(facts["depth"]))
     if report.contact_sheet:
-        print(f"Contact sheet: {report.contact_sheet}")
+        say(f"Contact sheet: {report.contact_sheet}")
     for kind, findings in ("Warning", report.warnings), ("Fault", report.faults):
         for finding in findings:
-            print(f"{kind}: {finding}")
-    print(f"Faults: {len(report.faults)}, warnings: {len(report.warnings)}")
+            say(f"{kind}: {finding}")
+    say(f"Faults: {len(report.faults)}, warnings: {len(report.warnings)}")
     if report.suggested_yaml:
-        print(f"\n# Save this as {dataset / 'dataset.yaml'}\n{report.suggested_yaml}", end="")
+        say(f"\n# Save this as {dataset / 'dataset.yaml'}\n{report.suggested_yaml}", end="")
 
 
 def _describe_depth(depth: dict[str, Any]) -> str:
@@ -70,4 +77,6 @@ def _describe_depth(depth: dict[str, Any]) -> str:
     parts.append(f"{depth['holes']:.1f}% holes, at most {depth['most_holes']:.1f}% in a frame")
     if offset := depth["offset"]:
         parts.append("registered to the colour" if offset["is_registered"] else "not registered to the colour")
+    elif set(depth["kinds"]) - {"raw"}:
+        parts.append("could not tell whether it is registered to the colour, so look at the contact sheet")
     return f"Depth: {'; '.join(parts)}"

@@ -20,7 +20,7 @@ from dformerpp.cli.options import (
     Split,
     Weights,
 )
-from dformerpp.cli.printing import is_main_process, print_scores
+from dformerpp.cli.printing import is_main_process, print_scores, say
 
 
 def predict(
@@ -31,7 +31,7 @@ def predict(
     depth_unit: DepthUnit = None,
     intrinsics: Annotated[
         str | None,
-        Option(metavar="FX,FY,CX,CY", help="Also write <stem>.ply, the labelled points. It needs --depth-unit."),
+        Option(metavar="FX,FY,CX,CY", help="Also write <stem>.ply, the labelled points. It needs the depth's unit."),
     ] = None,
     confidence: Annotated[bool, Option("--confidence", help="Also write <stem>_confidence.png.")] = False,
     tile: Annotated[bool, Option("--tile", help="Work at full resolution, window by window.")] = False,
@@ -56,7 +56,7 @@ def predict(
         precision=precision,
         overwrite=overwrite,
     )
-    print(f"Labelled {len(written)} frame{'s' * (len(written) > 1)}: {written[0] if len(written) == 1 else out}")
+    say(f"Labelled {len(written)} frame{'s' * (len(written) > 1)}: {written[0] if len(written) == 1 else out}")
 
 
 def evaluate(
@@ -89,7 +89,7 @@ def evaluate(
         print(json.dumps(scores.as_dict(), indent=2))
         return
     print_scores(scores)
-    print(f"Report: {out / 'report.html'}" if out else "For a report with pictures, add --out DIR.")
+    say(f"Report: {out / 'report.html'}" if out else "For a report with pictures, add --out DIR.")
 
 
 def import_checkpoint(
@@ -112,17 +112,19 @@ def import_checkpoint(
         channel_order=channel_order,
         depth_encoding=depth_encoding,
     )
-    print(f"Weights: {out}")
+    say(f"Weights: {out}")
 
 
 def export(
     out: Annotated[Path, Option(help="The file, or a folder for it.")],
     weights: Weights = None,
     format: Annotated[str, Option(help="onnx, openvino, coreml or tensorrt.")] = "onnx",
-    size: Annotated[str | None, Option(help="Of its input, such as 480x640. By default the training crop.")] = None,
+    size: Annotated[str | None, Option(help="Of its input, such as 480x640. By default the working size.")] = None,
     precision: Annotated[str | None, Option(help="Of the encoder: fp32, fp16, or for OpenVINO int8.")] = None,
     calibration: Annotated[Path | None, Option(help="A folder with RGB/ and Depth/, for int8 and the check.")] = None,
-    depth_kind: Annotated[str | None, Option(help="metric (the default), relative or inverse.")] = None,
+    depth_kind: Annotated[
+        str | None, Option(help="metric, relative or inverse. By default as the weights say.")
+    ] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier export.")] = False,
 ) -> None:
     """Write the model for another runtime, and check it against PyTorch."""
@@ -137,6 +139,6 @@ def export(
         overwrite=overwrite,
     )
     if done.error is None:
-        print(f"Export: {done.path}  UNCHECKED: its runtime cannot run on this machine.")
+        say(f"Export: {done.path}  UNCHECKED: its runtime cannot run on this machine.")
     else:
-        print(f"Export: {done.path}  Its probabilities are within {done.error:.1e} of PyTorch's.")
+        say(f"Export: {done.path}  Its probabilities are within {done.error:.1e} of PyTorch's.")

@@ -1,24 +1,23 @@
 """Reading files of numbers, such as depth and labels, without losing a bit of them."""
 
 import math
+import zipfile
 from pathlib import Path
+from typing import IO
 
 import cv2
 import numpy as np
 
-from dformerpp.data.images import check_size, damaged, opened
-from dformerpp.errors import InputError
+from dformerpp.data.images import MOST_PIXELS, check_size, damaged, opened
+from dformerpp.errors import InputError, listing
 from dformerpp.extras import library
 
 
 def decode_numbers(path: Path) -> np.ndarray:
-    """The numbers in a file, in their own type. Colour channels are in no particular order."""
+    """The numbers in a file, in their own type. Colour channels are in RGB order."""
     suffix = path.suffix.lower()
-    if suffix == ".npy":
-        try:
-            return np.asarray(np.lib.format.open_memmap(path, "r"))
-        except (ValueError, EOFError) as error:
-            raise damaged(path) from error
+    if suffix in (".npy", ".npz"):
+        return _decode_numpy(path)
     if suffix == ".exr":
         return _decode_exr(path)
     if suffix in (".tif", ".tiff"):
@@ -33,7 +32,38 @@ def decode_numbers(path: Path) -> np.ndarray:
         raise damaged(path) from error
     if stored is None:
         raise damaged(path)
-    return stored
+    return stored[..., [2, 1, 0, 3][: stored.shape[2]]] if stored.ndim == 3 and stored.shape[2] > 2 else stored
+
+
+def _decode_numpy(path: Path) -> np.ndarray:
+    try:
+        if path.suffix.lower() == ".npy":
+            with path.open("rb") as file:
+                return _read_array(file, path)
+        with zipfile.ZipFile(path) as archive:
+            names = archive.namelist()
+            chosen = names if len(names) == 1 else [name for name in names if name.lower() == "depth.npy"]
+            if len(chosen) != 1:
+                arrays = listing(name.removesuffix(".npy") for name in names)
+                raise InputError(f"{path} holds the arrays {arrays}. Save depth alone, or name its array `depth`.")
+            with archive.open(chosen[0]) as member:
+                return _read_array(member, path)
+    except (InputError, PermissionError):
+        raise
+    except Exception as error:  # a damaged header or archive fails in many ways
+        raise damaged(path) from error
+
+
+def _read_array(file: IO[bytes], path: Path) -> np.ndarray:
+    """Its header is judged first, because NumPy allocates whatever that asks for."""
+    npy = np.lib.format
+    shape, _, dtype = (npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0)(file)
+    if len(shape) > 1:
+        check_size(shape, path)
+    if math.prod(shape) > 4 * MOST_PIXELS or dtype.itemsize > 16:
+        raise InputError(f"{path} holds {dtype} of shape {shape}, which is no single frame. Save one frame a file.")
+    file.seek(0)
+    return npy.read_array(file)
 
 
 def _decode_tiff(path: Path) -> np.ndarray:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from dformerpp.errors import InputError
 from dformerpp.files import replacing
+from dformerpp.schema import read_json
 
 RECORD = "estimated-depth.json"
 UNIT = "relative"
@@ -21,6 +22,6 @@ def estimator_of(folder: Path) -> str | None:
     if not (folder / RECORD).is_file():
         return None
     try:
-        return str(json.loads((folder / RECORD).read_bytes())["estimator"])
+        return str(read_json(folder / RECORD)["estimator"])
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{folder / RECORD} is damaged. Copy it again.") from None

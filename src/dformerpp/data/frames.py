@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dformerpp.data.depth import Depth, DepthUnit, interpret, read_depth
-from dformerpp.data.images import ImageSource, Size, as_rgb8, name_of, read_colour, upright
+from dformerpp.data.colour import as_rgb8, read_colour
+from dformerpp.data.depth import Depth, DepthStorage, DepthUnit, interpret, read_depth
+from dformerpp.data.images import ImageSource, Size, name_of, upright
 from dformerpp.errors import InputError
 from dformerpp.models import Preprocessor
 from dformerpp.schema import SMALLEST_SIDE, format_size
@@ -33,7 +34,7 @@ class Frame:
     def resized(self, size: Size) -> "Frame":
         rgb, labels = self.rgb, self.labels
         if size != self.size:
-            rgb = cv2.resize(rgb, size[::-1], interpolation=cv2.INTER_AREA if size < self.size else cv2.INTER_LINEAR)
+            rgb = cv2.resize(rgb, size[::-1], interpolation=colour_interpolation(self.size, size))
             if labels is not None:
                 labels = cv2.resize(labels, size[::-1], interpolation=cv2.INTER_NEAREST_EXACT)
         return replace(self, rgb=rgb, depth=self.depth.resized(size), labels=labels)
@@ -45,6 +46,10 @@ class Frame:
         rgb = torch.from_numpy(self.rgb).to(device).permute(2, 0, 1)[None]
         depth = torch.from_numpy(self.depth.resized(self.size).values).to(device)[None, None]
         return torch.cat(preprocessor(rgb, depth, self.depth.kind), 1)
+
+
+def colour_interpolation(source: Size, target: Size) -> int:
+    return cv2.INTER_AREA if target < source else cv2.INTER_LINEAR
 
 
 def check_modality(data_is_raw: bool, weights_are_raw: bool, name: object) -> None:
@@ -76,6 +81,7 @@ def read_frame(
     channel_order: str = "rgb",
     labels: tuple[str, np.ndarray] | None = None,
     needs_depth: bool = True,
+    trained_on: DepthStorage | None = None,
 ) -> Frame:
     """`labels` is a name for messages, and the class numbers as stored.
 
@@ -83,6 +89,7 @@ def read_frame(
     """
     name = name_of(rgb, "colour")
     if depth is None and needs_depth:
+        read_colour(rgb, channel_order)  # a recording, say, has depth enough, and needs another message
         raise InputError(
             f"{name} has no depth, which the model needs. Pass the camera's depth image, or estimate it: "
             "with --estimate-depth, or `Segmenter(estimate_depth=True)`."
@@ -117,9 +124,10 @@ def read_frame(
             f"{labels[0]} is {format_size(numbers.shape)}, but {name} is {format_size(colour.shape)}. "
             "Save labels at the size of the colour image."
         )
-    if depth is not None:
-        stored = np.ascontiguousarray(aligned(stored, depth_name))
-    return Frame(name, colour, interpret(stored, depth_unit, depth_name), numbers)
+    if depth is None:
+        return Frame(name, colour, Depth(stored.astype(np.float32), "metric"), numbers)
+    stored = np.ascontiguousarray(aligned(stored, depth_name))
+    return Frame(name, colour, interpret(stored, depth_unit, depth_name, trained_on), numbers)
 
 
 def _same_aspect(first: tuple[int, ...], second: tuple[int, ...]) -> bool:

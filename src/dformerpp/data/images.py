@@ -1,4 +1,4 @@
-"""Opening image files safely, and reading colour."""
+"""Opening image files safely."""
 
 import os
 from collections.abc import Iterator
@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import Image
 
-from dformerpp.errors import InputError, unknown
+from dformerpp.errors import InputError, listing
 from dformerpp.files import StrPath
 
 ImageSource = StrPath | np.ndarray | Image.Image
@@ -16,7 +16,18 @@ Size = tuple[int, int]
 
 MOST_PIXELS = 64_000_000
 IMAGE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".pgm", ".ppm", ".pnm"})
-NUMBER_SUFFIXES = IMAGE_SUFFIXES | {".npy", ".exr"}
+LESSER_SUFFIXES = frozenset({".npz", ".pfm"})
+"""A frame's file of any other kind goes before these: recorders often write one beside it."""
+NUMBER_SUFFIXES = IMAGE_SUFFIXES | {".npy", ".exr"} | LESSER_SUFFIXES
+_OTHER_FORMATS = (
+    ((".bag", ".db3", ".mcap", ".svo", ".svo2", ".oni", ".rrf"), "a recording", "Save its frames as images"),
+    ((".mp4", ".avi", ".mov", ".mkv", ".webm"), "a video", "Save its frames as images"),
+    ((".raw", ".bin", ".dat"), "numbers without a shape or type", "Save them with numpy.save"),
+    ((".csv", ".tsv", ".mat", ".h5", ".hdf5"), "a table", "Save each frame with numpy.save"),
+    ((".txt",), "text, such as YOLO's labels", "Export labels as PNG masks, or as COCO for `dformerpp prepare`"),
+    ((".json", ".xml"), "annotations", "Convert LabelMe and COCO files with `dformerpp prepare`"),
+    ((".ply", ".pcd"), "a point cloud", "Save the camera's depth image"),
+)
 
 
 def name_of(source: ImageSource, role: str) -> str:
@@ -61,7 +72,19 @@ def opened(source: StrPath | Image.Image) -> Iterator[Image.Image]:
 
 
 def damaged(path: Path) -> InputError:
+    if path.suffix and path.suffix.lower() not in NUMBER_SUFFIXES:
+        return InputError(f"{path} cannot be read. {format_advice(path.suffix)}")
     return InputError(f"{path} is empty, cut short or not an image. Copy or save it again.")
+
+
+def format_advice(suffix: str) -> str:
+    """For a kind of file that is not read."""
+    known = ((f", {what},", fix) for suffixes, what, fix in _OTHER_FORMATS if suffix.lower() in suffixes)
+    what, fix = next(known, ("", "Convert it"))
+    return (
+        f"The format {suffix}{what} is not one that this command takes. {fix}. It reads "
+        f"{listing(sorted(IMAGE_SUFFIXES), 20)}, and as depth also {listing(sorted(NUMBER_SUFFIXES - IMAGE_SUFFIXES))}."
+    )
 
 
 def as_array(source: object, name: str) -> np.ndarray:
@@ -73,39 +96,6 @@ def as_array(source: object, name: str) -> np.ndarray:
         )
     check_size(array.shape, name)
     return array if array.ndim == 3 else array[..., None]
-
-
-def read_colour(source: ImageSource, channel_order: str = "rgb") -> tuple[np.ndarray, int]:
-    """uint8 or uint16 pixels as stored, (H, W, 3) in RGB order or (H, W, 1), and the EXIF orientation.
-
-    `channel_order` describes arrays. Files and PIL images know their own.
-    """
-    if channel_order not in ("rgb", "bgr"):
-        raise InputError(unknown("channel order", channel_order, ["rgb", "bgr"]))
-    name, orientation = name_of(source, "colour"), 1
-    if isinstance(source, str | os.PathLike | Image.Image):
-        with opened(source) as image:
-            orientation = int(image.getexif().get(ExifTags.Base.Orientation) or 1)
-            deep = image.mode.startswith(("I", "F"))
-            pixels = np.asarray(image if deep or image.mode == "RGB" else image.convert("RGBA"))
-            if image.format == "TIFF":  # the one format that Pillow turns upright as it decodes
-                pixels = upright(pixels, {6: 8, 8: 6}.get(orientation, orientation))
-        source, channel_order = pixels.astype(np.uint16) if pixels.dtype.kind in "iu" and deep else pixels, "rgb"
-    pixels = as_array(source, name)
-    if pixels.dtype.kind != "u" or pixels.itemsize > 2:
-        raise InputError(
-            f"{name} holds {pixels.dtype}, but colour must be uint8 (0 to 255) or uint16. "
-            "Convert it, or swap the arguments if this is the depth."
-        )
-    pixels = pixels[..., : 3 if pixels.shape[2] >= 3 else 1]
-    return pixels[..., ::-1] if channel_order == "bgr" else pixels, orientation
-
-
-def as_rgb8(pixels: np.ndarray) -> np.ndarray:
-    """A contiguous uint8 (H, W, 3) copy of what `read_colour` gives."""
-    if pixels.itemsize == 2:
-        pixels = pixels >> 8
-    return np.array(np.broadcast_to(pixels, (*pixels.shape[:2], 3)), np.uint8, order="C")
 
 
 def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:

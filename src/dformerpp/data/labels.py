@@ -42,6 +42,10 @@ def _number(value: int | str) -> int:
     return int(value[1:], 16) if isinstance(value, str) else value
 
 
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name).casefold()
+
+
 class Classes(Schema):
     """Class number n is the one with the n-th smallest value, whatever order they were written in."""
 
@@ -94,16 +98,16 @@ class Classes(Schema):
 
     def difference(self, other: "Classes") -> str:
         """How the classes differ in value or name, or "" if they do not. Case and spacing do not count."""
-
-        def plain(name: str) -> str:
-            return re.sub(r"[\s_-]", "", name).casefold()
-
         pairs = ((key, self.classes.get(key, ""), other.classes.get(key, "")) for key in self.classes | other.classes)
         return listing(
             f"{key} is {repr(ours) if ours else 'unused'} against {repr(theirs) if theirs else 'unused'}"
             for key, ours, theirs in pairs
-            if plain(ours) != plain(theirs)
+            if _plain(ours) != _plain(theirs)
         )
+
+    def share_known_to(self, other: "Classes") -> float:
+        """The share of these classes that `other` has too, by name."""
+        return float(np.isin([_plain(name) for name in self.names], [_plain(name) for name in other.names]).mean())
 
     def strays(self, mask: "Mask") -> list[int | str]:
         """The values in `mask` that are neither a class nor ignored."""

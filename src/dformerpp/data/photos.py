@@ -12,8 +12,9 @@ from PIL import Image
 
 from dformerpp.console import log
 from dformerpp.data import estimated
+from dformerpp.data.colour import as_rgb8, read_colour
 from dformerpp.data.depth import Depth, DepthUnit, interpret, read_depth
-from dformerpp.data.images import IMAGE_SUFFIXES, NUMBER_SUFFIXES, as_rgb8, read_colour, upright
+from dformerpp.data.images import IMAGE_SUFFIXES, LESSER_SUFFIXES, NUMBER_SUFFIXES, upright
 from dformerpp.data.pairing import pair, subfolders, walk
 from dformerpp.errors import InputError, listing
 
@@ -23,7 +24,7 @@ VALIDATION_FOLDERS = ("val", "valid", "validation")
 
 @dataclass
 class Photos:
-    """Flat arrays: each of a million Python strings would be copied into every loader process that touches it."""
+    """Flat arrays: as Python strings, a million paths would take several times the memory."""
 
     root: Path
     depth_root: Path | None
@@ -95,7 +96,8 @@ class PhotoFolders:
         if self.depth_root is None:
             yield from ((photo, "") for photo in photos.values())
             return
-        maps = {path.rpartition(".")[0]: folder + path for path in walk(self.depth_root / folder, NUMBER_SUFFIXES)}
+        found = walk(self.depth_root / folder, NUMBER_SUFFIXES - LESSER_SUFFIXES)
+        maps = {path.rpartition(".")[0]: folder + path for path in found}
         paired = pair(photos, maps)
         self._without_depth += [photo for name, photo in photos.items() if name not in paired]
         yield from ((photo, paired[name]) for name, photo in photos.items() if name in paired)

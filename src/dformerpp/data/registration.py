@@ -8,10 +8,11 @@ import cv2
 import numpy as np
 
 from dformerpp.data.depth import Depth
-from dformerpp.data.frames import Frame
+from dformerpp.data.frames import Frame, fitted
 from dformerpp.data.images import Size
 
 WORKING_SIZE = (240, 320)
+MEASURED_FRAMES, FEWEST_FRAMES_FOR_NO_MATCH, SMALLEST_MEASURED = 24, 8, 40
 LARGEST_SHIFT = 0.12
 # A depth camera's field of view can be half as wide again as that of the colour camera beside it.
 ZOOMS = 1.025 ** np.arange(-18, 19)
@@ -105,3 +106,40 @@ def measure_offset(pairs: Sequence[tuple[np.ndarray, np.ndarray]], frame_size: S
     surfaces = [agreement(zoom) for zoom in ZOOMS]
     sharpest = int(np.argmax([surface.max() for surface in surfaces]))
     return best(surfaces[sharpest], float(ZOOMS[sharpest]))
+
+
+class Registration:
+    """Gathers the edges of a camera's frames, and judges them together."""
+
+    def __init__(self) -> None:
+        self.edges: list[tuple[np.ndarray, np.ndarray]] = []
+        self._frame_size = 0, 0
+
+    def add(self, frame: Frame) -> bool:
+        """Returns whether the frame has anything to tell."""
+        size = min(frame.size, fitted(frame.size, WORKING_SIZE))
+        if frame.depth.kind == "raw" or min(size) < SMALLEST_MEASURED or frame.depth.is_blank():
+            return False
+        if not self.edges:
+            self._frame_size = frame.size
+        self.edges.append(edge_pair(frame, self.edges[0][0].shape[:2] if self.edges else size))
+        return True
+
+    def judge(self) -> tuple[Offset | None, str | None]:
+        """The offset, if one can be told, and a warning, if one is due."""
+        offset = measure_offset(self.edges, self._frame_size) if self.edges else None
+        if offset and not offset.is_registered:
+            return offset, (
+                f"The depth seems not to be registered to the colour: its edges lie {offset}. Labels and points "
+                "are then wrong at every outline. Have the camera's software align depth to colour."
+            )
+        if not offset and len(self.edges) >= FEWEST_FRAMES_FOR_NO_MATCH:
+            return None, (
+                "The edges in the depth match those in the colour at no offset. Unless the scenes are flat, the "
+                "depth is mirrored or belongs to other frames. Look at the contact sheet of `dformerpp check`."
+            )
+        return offset, None
+
+    def agreement(self) -> float:
+        """How well the edges agree as they lie, in no unit."""
+        return float(sum(np.vdot(colour, depth) for colour, depth in self.edges))

@@ -20,7 +20,7 @@ from dformerpp.data import shapes
 from dformerpp.data.images import Size
 from dformerpp.data.shapes import Hit, Rays
 from dformerpp.errors import InputError
-from dformerpp.files import READING_THREADS, StrPath, is_vacant, read_ahead
+from dformerpp.files import READING_THREADS, StrPath, claimed, is_vacant, read_ahead, replacing, write_text
 from dformerpp.schema import Schema, SizeField
 
 CLASSES = {1: "wall", 2: "floor", 3: "ceiling", 4: "picture", 5: "cabinet", 6: "box", 7: "ball", 8: "pillar"}
@@ -113,13 +113,12 @@ def _sense(rng: np.random.Generator, depth: np.ndarray, facing: np.ndarray) -> n
 
 def render_dataset(root: Path, counts: Mapping[str, int], size: Size = (96, 128), seed: int = 0) -> None:
     """Writes a dataset folder with `counts[split]` scenes in each split, no two of them alike."""
-    for folder in "RGB", "Depth", "Label":
-        (root / folder).mkdir(parents=True, exist_ok=True)
 
     def write(name: str) -> None:
         scene = render_scene(seed << 32 | int(name), size)
         for folder, array in ("RGB", scene.rgb), ("Depth", scene.depth), ("Label", scene.labels):
-            Image.fromarray(array).save(root / folder / f"{name}.png", compress_level=1)
+            with replacing(root / folder / f"{name}.png", synced=False) as file:
+                Image.fromarray(array).save(file, "PNG", compress_level=1)
 
     first = 0
     with progress("Rendering scenes", sum(counts.values())) as advance:
@@ -129,17 +128,18 @@ def render_dataset(root: Path, counts: Mapping[str, int], size: Size = (96, 128)
             for writing in read_ahead(write, names, READING_THREADS):
                 writing.result()
                 advance()
-            (root / f"{split}.txt").write_text("".join(f"{name}\n" for name in names), "utf-8")
-    (root / "dataset.yaml").write_text(yaml.safe_dump({"depth_unit": "mm", "classes": CLASSES}), "utf-8")
+            write_text(root / f"{split}.txt", "".join(f"{name}\n" for name in names))
+    write_text(root / "dataset.yaml", yaml.safe_dump({"depth_unit": "mm", "classes": CLASSES}))
 
 
 def render(out: StrPath, frames: int = 2000, *, size: str | Size = (240, 320), seed: int = 0) -> Path:
     """Writes a new dataset folder of rendered scenes, with a twentieth of them as `val`, and returns it."""
     request = _Request.parse({"frames": frames, "size": size, "seed": seed}, "Settings")
-    if not is_vacant(Path(out)):
-        raise InputError(f"{out} is not empty. Choose another --out.")
     val = math.ceil(request.frames / 20)
-    render_dataset(Path(out), {"train": request.frames - val, "val": val}, size=request.size, seed=request.seed)
+    with claimed(Path(out)):
+        if not is_vacant(Path(out)):
+            raise InputError(f"{out} is not empty. Choose another --out.")
+        render_dataset(Path(out), {"train": request.frames - val, "val": val}, size=request.size, seed=request.seed)
     return Path(out)
 
 

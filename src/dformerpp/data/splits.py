@@ -1,20 +1,20 @@
-"""Split lists, and holding out validation frames where there is no list of them."""
+"""Which frames belong to which split, by lists or by folders."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
-import numpy as np
-
 from dformerpp.data.images import IMAGE_SUFFIXES
-from dformerpp.data.pairing import natural_order, normal_name
+from dformerpp.data.pairing import normal_name
 from dformerpp.errors import InputError, listing
 from dformerpp.files import Item
 
 SPLITS = ("train", "val", "test")
-MOST_HELD_OUT_RUNS = 8
-SHORTEST_RUN = 5
-MOST_OF_A_CLASS = 0.5
+SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
 LONGEST_LINE = 4096
 _IMAGE_SUFFIX = re.compile(rf"(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})(?=[\s,;\"'])", re.IGNORECASE)
 _HEADER = re.compile(r"(?:[\s,;\"_]*(?:file|name|frame|image|rgb|colou?r|depth|label|mask|path|stem|id)s?)+\W*", re.I)
@@ -70,24 +70,6 @@ def evenly(items: Sequence[Item], count: int) -> list[Item]:
     return [items[(2 * number + 1) * len(items) // (2 * count)] for number in range(count)]
 
 
-def hold_out(class_pixels: Mapping[str, np.ndarray], share: float) -> list[str]:
-    """About `share` of the frames, in evenly spaced runs: neighbours often show the same scene.
-
-    `class_pixels` has each frame's count for every class. A run that would take most of some class away from
-    training moves, within its stretch of the frames, to where it takes least of any.
-    """
-    names = sorted(class_pixels, key=natural_order)
-    count = min(round(share * len(names)), len(names) - 1)
-    if not count:
-        return []
-    before = np.cumsum([0 * class_pixels[names[0]], *(class_pixels[name] for name in names)], 0)
-    before = before / before[-1].clip(1)
-    runs = min(max(count // SHORTEST_RUN, 1), MOST_HELD_OUT_RUNS)
-    held = []
-    for run in range(runs):
-        length = (run + 1) * count // runs - run * count // runs
-        starts = np.arange(run * len(names) // runs, (run + 1) * len(names) // runs - length + 1)
-        taken, middle = before[starts + length] - before[starts], len(starts) // 2
-        start = starts[middle if taken[middle].max() <= MOST_OF_A_CLASS else np.square(taken).sum(1).argmin()]
-        held += names[start : start + length]
-    return held
+def split_of_path(name: str) -> str | None:
+    """The split that a folder in a frame's name stands for."""
+    return next((SPLIT_WORDS[part] for part in name.lower().split("/")[:-1] if part in SPLIT_WORDS), None)

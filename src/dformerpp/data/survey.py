@@ -1,6 +1,5 @@
 """Reading every frame of a dataset once: its faults, what looks suspect, and its statistics."""
 
-import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -11,19 +10,18 @@ from typing import TypeVar
 import numpy as np
 
 from dformerpp.console import progress
+from dformerpp.data.colour import read_colour
 from dformerpp.data.dataset import Dataset
-from dformerpp.data.depth import UNITLESS, Depth, read_depth
+from dformerpp.data.depth import UNITLESS, Depth, DepthStorage, DepthUnit, default_unit, read_depth
 from dformerpp.data.findings import Findings
-from dformerpp.data.frames import Frame, fitted
-from dformerpp.data.images import Size, read_colour
+from dformerpp.data.frames import Frame
+from dformerpp.data.images import Size
 from dformerpp.data.labels import Mask, format_value, read_mask, stray_message
-from dformerpp.data.registration import WORKING_SIZE, Offset, edge_pair, measure_offset
+from dformerpp.data.registration import MEASURED_FRAMES, Registration
 from dformerpp.data.splits import evenly
 from dformerpp.errors import InputError, listing
 from dformerpp.files import READING_THREADS, read_ahead
 
-FRAMES_FOR_OFFSET, SMALLEST_FOR_OFFSET = 24, 40
-FEWEST_FRAMES_FOR_NO_MATCH = 8
 MOST_COUNTED_VALUES = 5000
 NEAREST_METRES, FARTHEST_METRES = 0.03, 150
 Read = TypeVar("Read")
@@ -44,6 +42,14 @@ class DepthSummary:
     def typical(self) -> float:
         return float(np.median(self.medians)) if self.medians else np.nan
 
+    def storage(self, unit: DepthUnit | None) -> DepthStorage | None:
+        """What weights should record, where the dataset gives `unit`."""
+        types = [name for name, _ in self.stored_types.most_common()]
+        if unit is None and types:
+            unit = default_unit(types[0])
+            types = [name for name in types if default_unit(name) == unit]
+        return None if unit is None else DepthStorage(unit=unit, types=tuple(sorted(types)))
+
     def add(self, depth: Depth) -> None:
         self.kinds[depth.kind] += 1
         self.stored_types[depth.stored_type] += 1
@@ -62,7 +68,7 @@ class _Reading:
     errors: dict[str, InputError] = field(default_factory=dict)
     frame: Frame | None = None
     mask: Mask | None = None
-    picture_digest: bytes = b""
+    picture_digest: str = ""
 
     def attempt(self, read: Callable[[], Read]) -> Read | None:
         try:
@@ -91,18 +97,21 @@ class Survey:
         self._suspects: dict[str, list[Path]] = defaultdict(list)
         self._strays: set[int | str] = set()
         self._palette: dict[int, int] = {}
-        self._copies: dict[bytes, list[str]] = defaultdict(list)
-        self._edges: list[tuple[np.ndarray, np.ndarray]] = []
+        self._copies: dict[str, list[str]] = defaultdict(list)
+        self._remarks: dict[str, list[Path]] = defaultdict(list)
+        self._registration = Registration()
 
         names = sorted(names)
         dataset.note_missing_files(names, findings)
-        spread = set(evenly(names, FRAMES_FOR_OFFSET))
+        spread = set(evenly(names, MEASURED_FRAMES))
         readings = read_ahead(self._read, names, READING_THREADS)
         with progress("Checking frames", len(names)) as advance:
             for name, reading in zip(names, readings, strict=True):
                 self._add(name, reading.result(), for_offset=name in spread)
                 advance()
-        self.offset = self._judge_registration()
+        self.offset, warning = self._registration.judge()
+        if warning:
+            findings.warn(warning)
         self._judge_depth()
         self._judge_labels()
         self._judge_copies()
@@ -114,14 +123,14 @@ class Survey:
             reading.mask = reading.attempt(lambda: read_mask(label, dataset.description))
         # Only the labels' shape matters here, so that stray values do not hide a wrong size.
         labels = (str(label), np.broadcast_to(np.int16(0), reading.mask.shape)) if reading.mask else None
-        if depth or "Depth" not in dataset.folders:
+        if depth or not dataset.has_depth:
             read = partial(dataset.read_with, name)
             reading.frame = reading.attempt(lambda: read(labels=labels)) or reading.attempt(read)
         if not reading.frame:  # reading stops at a frame's first fault, and there may be more
             reading.attempt(lambda: read_colour(colour))
             reading.attempt(lambda: depth and read_depth(depth))
         elif not reading.errors:
-            reading.picture_digest = hashlib.sha256(reading.frame.rgb.data).digest()[:8]
+            reading.picture_digest = dataset.likeness(name, reading.frame.rgb).digest
             dataset.hash_files(name)
         return reading
 
@@ -144,11 +153,12 @@ class Survey:
         self.depth.add(frame.depth)
         if frame.depth.stored_type == "uint8":
             self._suspects["8-bit"].append(depth_file)
-        fitted_size = min(frame.size, fitted(frame.size, WORKING_SIZE))
+        for remark in frame.depth.remarks:
+            self._remarks[remark].append(depth_file)
         if frame.depth.is_blank():
             self._suspects["blank"].append(depth_file)
-        elif for_offset and frame.depth.kind != "raw" and min(fitted_size) >= SMALLEST_FOR_OFFSET:
-            self._edges.append(edge_pair(frame, self._edges[0][0].shape[:2] if self._edges else fitted_size))
+        elif for_offset:
+            self._registration.add(frame)
 
     def _add_mask(self, name: str, mask: Mask, file: Path) -> None:
         counts = mask.counts()
@@ -165,26 +175,12 @@ class Survey:
         if not strays and not self.class_pixels[name].any():
             self._suspects["ignored"].append(file)
 
-    def _judge_registration(self) -> Offset | None:
-        if not self._edges:
-            return None
-        offset = measure_offset(self._edges, self.sizes.most_common(1)[0][0])
-        if offset and not offset.is_registered:
-            self.findings.warn(
-                f"The depth seems not to be registered to the colour: its edges lie {offset}. "
-                "Have the camera's software align depth to colour, and save the frames again."
-            )
-        elif not offset and len(self._edges) >= FEWEST_FRAMES_FOR_NO_MATCH:
-            self.findings.warn(
-                "The edges in the depth match those in the colour at no offset. Unless the scenes are flat, the "
-                "depth is mirrored or belongs to other frames. Look at the contact sheet of `dformerpp check`."
-            )
-        return offset
-
     def _judge_depth(self) -> None:
         findings, depth = self.findings, self.depth
         findings.warn("The depth is all holes or one value in {files}. Record it again.", self._suspects["blank"])
-        if self.dataset.depth_unit not in UNITLESS:
+        for remark, files in self._remarks.items():
+            findings.warn(remark, files)
+        if self.dataset.depth_unit not in (None, *UNITLESS):
             findings.warn(
                 "The depth has only 8 bits in {files}. If the camera gives 16, they were cut on saving: save them "
                 "all. Otherwise set depth_unit in dataset.yaml to relative or inverse.",

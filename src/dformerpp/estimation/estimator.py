@@ -14,9 +14,10 @@ from PIL import Image
 from torch import Tensor
 
 from dformerpp.console import log
-from dformerpp.data.images import ImageSource, Size, as_rgb8, name_of, read_colour, upright
+from dformerpp.data.colour import as_rgb8, read_colour
+from dformerpp.data.images import ImageSource, Size, name_of, upright
 from dformerpp.devices import pick_device
-from dformerpp.errors import InputError, listing, unknown
+from dformerpp.errors import InputError, listing, root_cause, unknown
 from dformerpp.files import StrPath
 from dformerpp.models.preprocessing import UNITLESS_DEPTH_RATIO
 
@@ -172,8 +173,8 @@ def _is_at_hand(name: str) -> bool:
         hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"), timeout=5)
     except Exception as error:  # the hub passes on the errors of whichever HTTP client it uses
         raise InputError(
-            f"The estimator {name} is not in the cache and could not be downloaded. Check its name and the network, "
-            "or download it elsewhere and give its folder as --estimator."
+            f"The estimator {name} is not in the cache and could not be downloaded ({root_cause(error)}). "
+            "Check its name and the network, or download it elsewhere and give its folder as --estimator."
         ) from error
     log.info(f"Downloading the estimator {name}, once.")
     return False

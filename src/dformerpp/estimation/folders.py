@@ -19,8 +19,9 @@ from dformerpp.data.pairing import walk
 from dformerpp.devices import pick_device
 from dformerpp.errors import InputError, listing
 from dformerpp.estimation.estimator import DEFAULT_ESTIMATOR, DepthEstimator, Photo
-from dformerpp.files import READING_THREADS, StrPath, is_vacant, read_ahead, replacing, write_text
-from dformerpp.processes import launch, launched_layout, launched_rank, process_count, quieten_other_processes
+from dformerpp.files import READING_THREADS, StrPath, claimed, is_vacant, read_ahead, replacing, write_text
+from dformerpp.launchers import launched_place
+from dformerpp.processes import launch, process_count, quieten_other_processes
 
 if TYPE_CHECKING:
     from lightning_fabric import Fabric
@@ -61,26 +62,23 @@ def estimate_depth(
     name = str(estimator or DEFAULT_ESTIMATOR)
     name = str(Path(name).resolve()) if Path(name).is_dir() else name
     label = f"{name} ({estimator_output})" if estimator_output else name
-    if not is_vacant(out) and (earlier := estimated.estimator_of(out)) != label:
-        content = f"the maps of {earlier}" if earlier else "files that were not estimated here"
-        raise InputError(f"{out} holds {content}. Choose another --out.")
-
-    root, photos = _list_photos(images, out)
     part, parts = map(int, numbers.groups())
-    batch_size = batch_size or (GPU_BATCH if chosen_device.type == "cuda" else 1)
-    job = _Estimation(root, photos[part - 1 :: parts], out, name, estimator_output, label, batch_size, (part, parts))
-    if launched_layout():  # the processes need not meet, and one that failed would have the others killed
-        rank, local_rank = launched_rank()
-        job.run(
-            torch.device("cuda", local_rank) if chosen_device == torch.device("cuda") else chosen_device,
-            rank,
-            processes,
-        )
-        return out
-    if processes > 1:
-        launch(job.run_with, chosen_device, devices, "fp32")
-    else:
-        job.run(chosen_device, 0, 1)
+    place = launched_place()
+    with claimed(out, f"{part}/{parts} {place and place.rank}" if place or parts > 1 else None):
+        if not is_vacant(out) and (earlier := estimated.estimator_of(out)) != label:
+            content = f"the maps of {earlier}" if earlier else "files that were not estimated here"
+            raise InputError(f"{out} holds {content}. Choose another --out.")
+        root, photos = _list_photos(images, out)
+        batch_size = batch_size or (GPU_BATCH if chosen_device.type == "cuda" else 1)
+        mine = photos[part - 1 :: parts]
+        job = _Estimation(root, mine, out, name, estimator_output, label, batch_size, (part, parts))
+        if place:  # the processes need not meet, and one that failed would have the others killed
+            job.run(place.device(chosen_device), place.rank, processes)
+            return out
+        if processes > 1:
+            launch(job.run_with, chosen_device, devices, "fp32")
+        else:
+            job.run(chosen_device, 0, 1)
     lists = [file for rank in range(processes) if (file := job.list_file(rank, processes)).exists()]
     if faults := [line for file in lists for line in file.read_text("utf-8").splitlines()]:
         summary = f"{len(faults)} of {len(job.photos)} photos failed, as {listing(lists)} lists. The others are done:"
@@ -137,7 +135,7 @@ class _Estimation:
         self.list_file(rank, processes).unlink(missing_ok=True)
         if faults:
             write_text(self.list_file(rank, processes), "".join(f"{fault}\n" for fault in faults))
-            if launched_layout():
+            if launched_place():
                 log.error(f"{len(faults)} photos failed: see {self.list_file(rank, processes)}.")
 
     def _map_file(self, photo: str) -> Path:

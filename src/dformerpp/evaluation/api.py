@@ -1,6 +1,7 @@
 """`evaluate`: from a dataset folder and weights to scores and a report."""
 
 import json
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,12 +15,14 @@ from dformerpp.devices import pick_device
 from dformerpp.errors import InputError, unknown
 from dformerpp.evaluation.metrics import Scores
 from dformerpp.evaluation.protocols import PROTOCOLS
-from dformerpp.evaluation.report import REPORT, write_report
+from dformerpp.evaluation.report import REPORT, report_page
 from dformerpp.evaluation.scoring import score
-from dformerpp.files import StrPath, is_vacant, write_text
+from dformerpp.files import StrPath, encoded, write_text
 from dformerpp.inference.segmenter import Segmenter
 from dformerpp.models.sizes import PAPER_MODELS
-from dformerpp.processes import launch, process_count, quieten_other_processes
+from dformerpp.processes import claimed_by_main_process, is_main_process, launch, process_count, quieten_other_processes
+from dformerpp.schema import read_json
+from dformerpp.weights.exports import ExportedWeights
 from dformerpp.weights.format import Weights
 from dformerpp.weights.sources import load_weights
 
@@ -55,19 +58,34 @@ def evaluate(
     if protocol not in PROTOCOLS:
         raise InputError(unknown("protocol", protocol, PROTOCOLS))
     folder = None if out is None else Path(out)
-    if folder and not is_vacant(folder):
-        taken = [folder / name for name in (REPORT, SCORES, CLASSES) if (folder / name).exists()]
-        if taken and not ((folder / SCORES).is_file() and (folder / SCORES).read_bytes().startswith(b'{"miou"')):
-            raise InputError(f"{taken[0]} is not from an earlier evaluation. Write to another folder.")
-    chosen_device = pick_device(device)
-    loaded = load_weights(weights)
-    data, split, names = frames_to_score(dataset, loaded, split, limit)
-    if precision == "auto" and PROTOCOLS[protocol].exact and loaded.config.model in PAPER_MODELS:
-        precision = "fp32"
-    job = _Evaluation(data, loaded, names, split, protocol, precision, folder)
-    if process_count(devices, chosen_device) == 1:
-        return job.run(chosen_device)
-    return launch(job.run_with, chosen_device, devices, "fp32")
+    with claimed_by_main_process(folder):
+        if folder and is_main_process():
+            _protect(folder)
+        chosen_device = pick_device(device)
+        loaded = load_weights(weights)
+        data, split, names = frames_to_score(dataset, loaded, split, limit)
+        if precision == "auto" and PROTOCOLS[protocol].exact and loaded.config.model in PAPER_MODELS:
+            precision = "fp32"
+        job = _Evaluation(data, loaded, names, split, protocol, precision, folder)
+        if process_count(devices, chosen_device) == 1:
+            return job.run(device if device == "auto" and isinstance(loaded, ExportedWeights) else chosen_device)
+        return launch(job.run_with, chosen_device, devices, "fp32")
+
+
+def _protect(folder: Path) -> None:
+    """scores.json holds the checksums of the other two files, which have no place for a signature of their own."""
+    recorded = {}
+    if (folder / SCORES).is_file() and (content := (folder / SCORES).read_bytes()).startswith(b'{"miou"'):
+        if (recorded := read_json(folder / SCORES).get("checksums")) is None:
+            return  # an evaluation from before 0.4.0
+        recorded[SCORES] = _checksum(content)
+    for path in (folder / name for name in (REPORT, SCORES, CLASSES)):
+        if path.exists() and recorded.get(path.name) != _checksum(path.read_bytes()):
+            raise InputError(f"{path} is not from an earlier evaluation, or has been edited. Write to another folder.")
+
+
+def _checksum(content: bytes) -> str:
+    return f"{zlib.crc32(content):08x}"
 
 
 def frames_to_score(
@@ -76,8 +94,9 @@ def frames_to_score(
     """Opens a dataset that must suit the weights, and gives the split's name and frames."""
     if limit is not None and limit < 1:
         raise InputError(f"The limit is {limit}. Use 1 or more frames.")
-    data = Dataset(dataset, needs_depth=weights.config.variant.inputs != "rgb")
-    check_modality(data.depth_unit == "raw", weights.config.preprocessing.raw, data.root)
+    data = Dataset(dataset, needs_depth=weights.config.variant.inputs != "rgb", trained_on=weights.config.usual_depth)
+    if data.depth_unit is not None:
+        check_modality(data.depth_unit == "raw", weights.config.preprocessing.raw, data.root)
     if difference := weights.require_classes().difference(data.classes):
         raise InputError(
             f"The classes of the weights {weights.source} and of {data.root} differ: {difference}. "
@@ -93,10 +112,10 @@ def _frames(dataset: Dataset, weights: Weights, split: str | None) -> tuple[str,
         raise InputError(unknown("split", str(split), [*SPLITS, "all"]))
     splits = {**dataset.splits, "all": list(dataset.colour_files)}
     split = split or ("test" if "test" in splits else None)
-    if split in (None, "val", "train") and "val" not in splits:
-        validated, candidates = set(weights.provenance.validated), dataset.listed_for_training()
-        held_out = {name for name in candidates if validated and dataset.fingerprint(name) in validated}
-        splits["val"] = [name for name in candidates if name in held_out]
+    if split in (None, "val", "train") and not dataset.listed_for_validation():
+        candidates = dataset.listed_for_training()
+        held_out = set(dataset.among(candidates, weights.provenance.any_validated))
+        splits["val"] = [name for name in candidates if name in held_out] or splits.get("val", [])
         splits["train"] = [name for name in candidates if name not in held_out]
     split = split or ("val" if splits["val"] else "all")
     if not (names := splits.get(split) or (split == "train" and dataset.listed_for_training())):
@@ -117,12 +136,23 @@ class _Evaluation:
     def run_with(self, fabric: "Fabric") -> Scores:
         return self.run(fabric.device, fabric.global_rank, fabric.world_size)
 
-    def run(self, device: torch.device, rank: int = 0, processes: int = 1) -> Scores:
+    def run(self, device: torch.device | str, rank: int = 0, processes: int = 1) -> Scores:
         segmenter = Segmenter(self.weights, device, self.precision)
         scores = score(segmenter, self.dataset, self.names, self.split, self.protocol, rank=rank, processes=processes)
         if self.out and rank == 0:
-            whole = scores.as_dict() | {"confusion": scores.confusion.tolist()}
-            write_text(self.out / SCORES, json.dumps(whole) + "\n")
-            write_text(self.out / CLASSES, "\ufeff" + scores.as_csv())  # without the mark, Excel misreads accents
-            write_report(self.out, segmenter.config.model, self.dataset.root, (segmenter, self.dataset, scores))
+            _write(
+                self.out,
+                scores,
+                report_page(segmenter.config.model, self.dataset.root, (segmenter, self.dataset, scores)),
+            )
         return scores
+
+
+def _write(folder: Path, scores: Scores, report: str) -> None:
+    texts = {REPORT: report, CLASSES: "\ufeff" + scores.as_csv()}  # without the mark, Excel misreads accents
+    checksums = {name: _checksum(encoded(text)) for name, text in texts.items()}
+    for name in texts:  # an interruption then leaves no file that scores.json does not vouch for
+        (folder / name).unlink(missing_ok=True)
+    whole = scores.as_dict() | {"confusion": scores.confusion.tolist(), "checksums": checksums}
+    for name, text in {SCORES: json.dumps(whole) + "\n", **texts}.items():
+        write_text(folder / name, text)

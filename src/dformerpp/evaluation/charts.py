@@ -6,7 +6,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
 from PIL import Image
+
+from dformerpp.inference.fonts import legible
 
 MOST_NAMED_CLASSES = 60
 CURVES = {
@@ -38,9 +41,12 @@ def confusion(counts: np.ndarray, names: Sequence[str]) -> Image.Image:
     figure.colorbar(image, shrink=0.6, label="% of the true class's pixels")
     axes.set(xlabel="predicted", ylabel="true")
     if len(names) <= MOST_NAMED_CLASSES:
-        labels = [name[:24] for name in names]
+        labels, fonts = zip(*(legible(name[:24]) for name in names), strict=True)
         axes.set_xticks(range(len(names)), labels, rotation=90, fontsize=8, parse_math=False)
         axes.set_yticks(range(len(names)), labels, fontsize=8, parse_math=False)
+        for ticks in axes.get_xticklabels(), axes.get_yticklabels():
+            for tick, font in zip(ticks, fonts, strict=True):
+                tick.set_fontproperties(FontProperties(fname=font, size=8))
     return rendered(figure)
 
 

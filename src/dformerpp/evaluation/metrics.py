@@ -32,6 +32,10 @@ class Scores:
     """Each frame's share of right pixels, or NaN where all are ignored."""
     trained_frames: int = 0
     """How many of the scored frames the weights were trained on."""
+    look_alike_frames: int = 0
+    """How many others show the scene of a training frame."""
+    validated_frames: int = 0
+    """How many of the test frames the weights' run validated on."""
 
     @property
     def iou(self) -> np.ndarray:
@@ -56,14 +60,29 @@ class Scores:
     def _mean(self, per_class: np.ndarray) -> float:
         return float(np.nanmean(np.nan_to_num(per_class) if PROTOCOLS[self.protocol].absent_is_zero else per_class))
 
-    def caveats(self) -> list[str]:
-        """What a reader of these scores has to know."""
+    def flattery(self) -> list[str]:
+        """Why these scores may be higher than those of new scenes."""
         caveats = []
         if self.trained_frames:
             caveats.append(
                 f"The weights were trained on {self.trained_frames} of these {len(self.frame_accuracy)} frames, "
                 "so the scores flatter them."
             )
+        if self.look_alike_frames:
+            caveats.append(
+                f"{self.look_alike_frames} of these {len(self.frame_accuracy)} frames look like training frames, as "
+                "those of one clip do, so the scores flatter the weights. For a true one, score other scenes."
+            )
+        if self.validated_frames:
+            caveats.append(
+                f"{self.validated_frames} of these test frames were validation frames of the run. "
+                "If those picked its best weights, the scores flatter them."
+            )
+        return caveats
+
+    def caveats(self) -> list[str]:
+        """What a reader of these scores has to know."""
+        caveats = self.flattery()
         if absent := int(np.isnan(self.iou).sum()):
             rule = "count as 0 in" if PROTOCOLS[self.protocol].absent_is_zero else "stay out of"
             caveats.append(f"Classes marked n/a ({absent}) are neither labelled nor predicted, and {rule} the means.")
@@ -92,6 +111,8 @@ class Scores:
             "split": self.split,
             "frames": len(self.frame_accuracy),
             "trained_frames": self.trained_frames,
+            "look_alike_frames": self.look_alike_frames,
+            "validated_frames": self.validated_frames,
             "per_class": [
                 {"value": value, "name": name, "iou": None if math.isnan(iou) else iou, "pixels": int(pixels)}
                 for value, name, iou, pixels in per_class

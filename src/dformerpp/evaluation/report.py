@@ -14,7 +14,6 @@ from dformerpp.data.dataset import Dataset
 from dformerpp.data.frames import fitted
 from dformerpp.evaluation.metrics import Scores
 from dformerpp.evaluation.protocols import PROTOCOLS
-from dformerpp.files import write_text
 from dformerpp.inference import drawing
 from dformerpp.inference.segmenter import Segmenter
 
@@ -23,14 +22,13 @@ EXAMPLES = 4
 EXAMPLE_SIZE = (240, 320)
 
 
-def write_report(
-    folder: Path,
+def report_page(
     model: str,
     data: Path,
     scored: tuple[Segmenter, Dataset, Scores] | None = None,
     history: Sequence[Mapping[str, float]] = (),
     settings: Mapping[str, Any] | None = None,
-) -> None:
+) -> str:
     """`history` and `settings` describe a training run. `scored` is None for one that scored no segmenter."""
     # Matplotlib and Jinja take half a second to import, which scoring alone should not pay.
     import jinja2
@@ -63,7 +61,7 @@ def write_report(
             },
         }
     templates = jinja2.Environment(loader=jinja2.PackageLoader("dformerpp.evaluation", "."), autoescape=True)
-    write_text(folder / REPORT, templates.get_template("report.html.jinja").render(page))
+    return templates.get_template("report.html.jinja").render(page)
 
 
 def _panels(segmenter: Segmenter, dataset: Dataset, name: str, protocol: str) -> dict[str, str]:

@@ -16,7 +16,8 @@ from dformerpp.errors import InputError
 from dformerpp.evaluation.metrics import Scores, confusion_matrix
 from dformerpp.evaluation.protocols import PROTOCOLS
 from dformerpp.files import read_ahead
-from dformerpp.inference.segmenter import Segmenter, warn_of_blank_depth
+from dformerpp.inference.depth_notes import DepthNotes
+from dformerpp.inference.segmenter import Segmenter
 
 READING_THREADS = 2
 
@@ -34,34 +35,42 @@ def score(
 ) -> Scores:
     """Every process must call this, and every one gets the whole result. `alter` may spoil each named frame first."""
     classes = len(dataset.classes.names)
-    blanks: list[str] = []
+    notes, provenance = DepthNotes(segmenter.config), segmenter.provenance
+
+    def read(name: str) -> Frame:
+        frame = dataset.read(name)
+        dataset.likeness(name, frame.rgb)  # while its pixels are at hand
+        return alter(name, frame)
 
     def count(reading: Future[Frame]) -> np.ndarray:
         frame = reading.result()
         assert frame.labels is not None
-        blanks.extend([frame.name] * segmenter.misses_depth(frame))
+        notes.add(frame)
         predicted = segmenter.segment(frame, PROTOCOLS[protocol].passes).class_numbers
         return confusion_matrix(frame.labels, predicted, classes)
 
     confusion, accuracy = np.zeros((classes, classes), np.int64), {}
     mine = names[rank::processes]
     with one_thread_a_frame(segmenter.device) as threads, progress("Scoring", len(mine)) as advance:
-        countings = read_ahead(
-            count, read_ahead(lambda name: alter(name, dataset.read(name)), mine, READING_THREADS), threads
-        )
+        countings = read_ahead(count, read_ahead(read, mine, READING_THREADS), threads)
         for name, counting in zip(mine, countings, strict=True):
             counts = counting.result()
             confusion += counts
             accuracy[name] = float(100 * counts.trace() / counts.sum()) if counts.any() else math.nan
             advance()
-    warn_of_blank_depth(blanks)
+    notes.tell()
+    trained = dataset.among(mine, provenance.any_trained)
+    alike = set(dataset.among(mine, provenance.look_alikes)).difference(trained)
+    validated = dataset.among(mine, provenance.any_validated if split == "test" else ())
+    leaks = np.array([len(trained), len(alike), len(validated)])
     if processes > 1:
         shares: list[Any] = [None] * processes
-        torch.distributed.all_gather_object(shares, (confusion, accuracy))
+        torch.distributed.all_gather_object(shares, (confusion, accuracy, leaks))
         confusion = np.sum([share[0] for share in shares], 0)
         accuracy = {name: value for share in shares for name, value in share[1].items()}
+        leaks = np.sum([share[2] for share in shares], 0)
     if not confusion.any():
         raise InputError(f"Every label in the {split} frames of {dataset.root} is ignored. Score labelled frames.")
-    trained = set(segmenter.provenance.trained)
-    seen = sum(dataset.fingerprint(name) in trained for name in names) if trained else 0
-    return Scores(confusion, dataset.classes, protocol, split, {name: accuracy[name] for name in names}, seen)
+    return Scores(
+        confusion, dataset.classes, protocol, split, {name: accuracy[name] for name in names}, *leaks.tolist()
+    )

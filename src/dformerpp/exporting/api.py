@@ -2,9 +2,8 @@
 
 import shutil
 import sys
-import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -13,6 +12,7 @@ import torch
 
 from dformerpp.console import log
 from dformerpp.data.dataset import Dataset
+from dformerpp.data.depth import DepthStorage, kind_of
 from dformerpp.data.frames import Frame
 from dformerpp.data.splits import evenly
 from dformerpp.errors import InputError, unknown
@@ -23,12 +23,12 @@ from dformerpp.exporting.to_onnx import write_onnx
 from dformerpp.exporting.to_openvino import write_openvino
 from dformerpp.exporting.to_tensorrt import run_tensorrt, write_tensorrt
 from dformerpp.extras import library
-from dformerpp.files import StrPath
+from dformerpp.files import StrPath, claimed
 from dformerpp.inference.passes import working_size
 from dformerpp.inference.runtimes.exported import OnnxRuntime, OpenVinoRuntime, export_inputs
 from dformerpp.schema import format_size
 from dformerpp.weights.exports import SUFFIXES, Interface, read_export
-from dformerpp.weights.format import Weights
+from dformerpp.weights.format import Config, Weights
 from dformerpp.weights.sources import load_weights
 
 PRECISIONS = {
@@ -48,6 +48,9 @@ class Export:
     error: float | None
     """The relative error of its probabilities against PyTorch's in fp32. None if its runtime cannot run here."""
 
+    def __fspath__(self) -> str:
+        return str(self.path)
+
 
 def export(
     weights: StrPath | Weights | None = None,
@@ -65,10 +68,10 @@ def export(
     Args:
         out: the file. Without the format's suffix, it is a folder for one called `model`.
         format: "onnx", "openvino", "coreml" or "tensorrt".
-        size: of its input. By default the weights' training crop.
+        size: of its input, which the graph scales to the weights' working size. By default that size.
         precision: of the encoder: "fp32", "fp16", or for OpenVINO "int8".
         calibration: a dataset folder, whose training frames calibrate int8 and serve for the check.
-        depth_kind: what its depth input holds: "metric" (the default), "relative" or "inverse".
+        depth_kind: what its depth input holds: "metric", "relative" or "inverse". By default the weights' own.
     """
     if format not in PRECISIONS:
         raise InputError(unknown("format", format, PRECISIONS))
@@ -77,73 +80,98 @@ def export(
         raise InputError(unknown(f"precision for {format}", precision, PRECISIONS[format]))
     if precision == "int8" and calibration is None:
         raise InputError("int8 is calibrated on your frames. Give a folder with RGB/ and Depth/ as --calibration.")
-    loaded = load_weights(weights)
-    interface = _interface(loaded, size, depth_kind, precision)
-    path = _target(Path(out), format, overwrite)
+    loaded, path = load_weights(weights), _target(Path(out), format)
     if format == "onnx":
         library("onnxruntime")  # for the check: better to miss it now than after the conversion
-    frames = (
-        _frames(calibration, loaded, interface)
-        if calibration
-        else [rendered_frame(interface.size, interface.depth_kind)]
-    )
+    with claimed(path.parent, path.stem):
+        _refuse_existing(path, format, overwrite)
+        dataset = _calibration_set(calibration, loaded) if calibration else None
+        if dataset and dataset.depth_unit is not None and not loaded.config.usual_depth:
+            storage = DepthStorage(unit=dataset.depth_unit)  # which weights of earlier formats do not record
+            loaded = replace(loaded, config=loaded.config.model_copy(update={"depth_storage": storage}))
+        interface = _interface(loaded, size, depth_kind, precision)
+        frames = (
+            _frames(dataset, loaded, interface) if dataset else [rendered_frame(interface.size, interface.depth_kind)]
+        )
+        log.info(f"Exporting {loaded.source} to {format} at {format_size(interface.size)} in {precision}.")
+        return Export(path, _write_checked(format, loaded, interface, path, frames))
+
+
+def _write_checked(
+    format: str, weights: Weights, interface: Interface, path: Path, frames: list[Frame]
+) -> float | None:
     # int8 is checked on frames that did not calibrate it, where there are enough.
     checked = frames[:CHECKED_FRAMES]
     calibrating = frames[CHECKED_FRAMES:] if len(frames) > 3 * CHECKED_FRAMES else frames
-
-    log.info(f"Exporting {loaded.source} to {format} at {format_size(interface.size)} in {precision}.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=path.parent) as folder:
+    # It is made only once there is something to write, and has a fixed name, so that a kill leaves nothing for long.
+    staging = path.with_name(f".{path.stem}.exporting")
+    shutil.rmtree(staging, ignore_errors=True)
+    try:
         with quietly():
-            run = _write(format, loaded, interface, Path(folder, path.name), calibrating)
-        error = None if run is None else probability_error(loaded, interface, checked, run)
-        if error is not None and not error <= TOLERANCES[precision]:
+            run = _write(format, weights, interface, staging / path.name, calibrating)
+        error = None if run is None else probability_error(weights, interface, checked, run)
+        if error is not None and not error <= (tolerance := TOLERANCES[interface.precision]):
             raise InputError(
-                f"The export's probabilities are {error:.2%} off PyTorch's, where {TOLERANCES[precision]:.1%} is "
+                f"The export's probabilities are {error:.2%} off PyTorch's, where {tolerance:.1%} is "
                 "allowed, so it was not kept. Use a higher precision."
             )
         del run  # it may hold the files open
-        for file in Path(folder).iterdir():
+        for file in staging.iterdir():
             if (target := path.with_name(file.name)).is_dir():
                 shutil.rmtree(target)
             file.replace(target)
-    return Export(path, error)
+        return error
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
 
 
 def _interface(
     weights: Weights, size: str | tuple[int, int] | None, depth_kind: str | None, precision: str
 ) -> Interface:
     weights.require_classes()
-    config, raw = weights.config, weights.config.preprocessing.raw
-    values = {"size": size or config.reference_size, "depth_kind": depth_kind or ("raw" if raw else "metric")}
+    config, usual = weights.config, weights.config.usual_depth
+    values = {"size": size or _usual_size(config), "depth_kind": depth_kind or kind_of(usual.unit if usual else "m")}
     interface = Interface.parse(values | {"precision": precision}, "Settings")
-    if raw != (interface.depth_kind == "raw"):
+    if config.preprocessing.raw != (interface.depth_kind == "raw"):
         raise InputError(f"{weights.source} was not trained on {interface.depth_kind} data. Leave out --depth-kind.")
     if interface.size[0] * interface.size[1] > MOST_PIXELS:
         raise InputError(
             f"An export takes up to {MOST_PIXELS:,} pixels. Choose a smaller --size, and scale frames to it."
         )
-    if (usual := working_size(config, interface.size)) != interface.size:
-        log.warning(
-            f"These weights work best at {format_size(usual)}. An export sees its input at the size that it has."
-        )
-    return interface
+    working = working_size(config, interface.size)
+    return interface if working == interface.size else interface.model_copy(update={"scaled_to": working})
 
 
-def _target(out: Path, format: str, overwrite: bool) -> Path:
+def _usual_size(config: Config) -> tuple[int, int]:
+    """The training frames at the working size. Where they are not recorded, the crop, unless it is a part of one."""
+    if config.frame_size:
+        return working_size(config, config.frame_size)
+    is_whole = working_size(config, config.reference_size) == config.reference_size
+    return config.reference_size if is_whole or config.size is None else config.size
+
+
+def _target(out: Path, format: str) -> Path:
     suffix = SUFFIXES[format]
     if out.suffix != suffix and (out.suffix in SUFFIXES.values() or out.is_file()):
         raise InputError(f"{out} is no name for {format}. End it in {suffix}, or name a folder.")
-    path = out if out.suffix == suffix else out / f"model{suffix}"
+    return out if out.suffix == suffix else out / f"model{suffix}"
+
+
+def _refuse_existing(path: Path, format: str, overwrite: bool) -> None:
     companions = {"openvino": [path.with_suffix(".bin")], "tensorrt": [path.with_name(f"{path.name}.json")]}
     for file in path, *companions.get(format, []):
+        if file.is_dir() and not (file / "Manifest.json").exists():
+            raise InputError(f"{file} is a folder, and no earlier export. Choose another --out.")
         if file.exists() and not overwrite:
             raise InputError(f"{file} exists. Choose another --out, or ask for --overwrite.")
-    return path
 
 
-def _frames(folder: StrPath, weights: Weights, interface: Interface) -> list[Frame]:
-    dataset = Dataset(folder, needs_depth=weights.config.variant.inputs != "rgb", labelled=False)
+def _calibration_set(folder: StrPath, weights: Weights) -> Dataset:
+    config = weights.config
+    return Dataset(folder, needs_depth=config.variant.inputs != "rgb", labelled=False, trained_on=config.usual_depth)
+
+
+def _frames(dataset: Dataset, weights: Weights, interface: Interface) -> list[Frame]:
     names = evenly(dataset.listed_for_training() or list(dataset.colour_files), CALIBRATION_FRAMES + CHECKED_FRAMES)
     dataset.require_files(names)
     spread = evenly(names, CHECKED_FRAMES)
@@ -158,10 +186,12 @@ def _write(
     """Returns what gives the export's logits, if that can run here."""
     if format == "onnx":
         write_onnx(weights, interface, path)
-        return OnnxRuntime(read_export(path), torch.device("cpu")).logits
+        return OnnxRuntime(read_export(path), torch.device("cpu"), whole=True).logits
     if format == "openvino":
         write_openvino(weights, interface, path, calibration)
-        return OpenVinoRuntime(read_export(path), "auto" if interface.precision == "int8" else "fp32").logits
+        return OpenVinoRuntime(
+            read_export(path), "auto" if interface.precision == "int8" else "fp32", whole=True
+        ).logits
     if format == "coreml":
         write_coreml(weights, interface, path)
         return partial(run_coreml, path) if sys.platform == "darwin" else None

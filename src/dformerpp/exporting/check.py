@@ -9,8 +9,10 @@ from dformerpp.data.depth import interpret
 from dformerpp.data.frames import Frame
 from dformerpp.data.images import Size
 from dformerpp.data.scenes import render_scene
+from dformerpp.inference.result import Result
 from dformerpp.inference.runtimes.exported import export_inputs
-from dformerpp.inference.runtimes.pytorch import TorchRuntime
+from dformerpp.inference.score_map import ScoreMap
+from dformerpp.inference.segmenter import Segmenter
 from dformerpp.models.preprocessing import DepthKind
 from dformerpp.weights.exports import Interface
 from dformerpp.weights.format import Weights
@@ -28,12 +30,16 @@ def rendered_frame(size: Size, kind: DepthKind) -> Frame:
 def probability_error(
     weights: Weights, interface: Interface, frames: Sequence[Frame], run: Callable[[dict[str, np.ndarray]], np.ndarray]
 ) -> float:
-    """The relative error of the probabilities of an export, which `run` gives as logits, on frames of its size."""
-    runtime = TorchRuntime(weights, torch.device("cpu"), "fp32")
+    """The relative error of an export's probabilities, against those that a `Segmenter` gives for the same frames.
+
+    `run` gives the logits of the whole graph, as it would in a program of the user's own.
+    """
+    segmenter = Segmenter(weights, "cpu", "fp32")
 
     def pair(frame: Frame) -> tuple[np.ndarray, np.ndarray]:
-        found = torch.tensor(run(export_inputs(frame, weights.config, interface)))
-        return found.softmax(1).numpy(), runtime.coarse_logits(runtime.encode(frame)).softmax(1).numpy()
+        logits = torch.tensor(run(export_inputs(frame, weights.config, interface)))[0]
+        found = Result(frame, ScoreMap.whole(logits, frame.size), weights.require_classes())
+        return found.probabilities, segmenter.segment(frame).probabilities
 
     return relative_error(map(pair, frames))
 

@@ -1,4 +1,4 @@
-"""The graph that every export holds: from raw colour and depth to labels."""
+"""The graph that every export holds: from raw colour and depth at the working size to labels at the input's size."""
 
 import logging
 import warnings
@@ -24,7 +24,7 @@ class WholeModel(nn.Module):
         self.preprocessor = Preprocessor(weights.config.preprocessing)
         self.model = weights.create_model().freeze()
         if isinstance(self.model, DinoDFormerPP):
-            self.model.fix_size(interface.size)
+            self.model.fix_size(interface.working_size)
         for module in self.model.modules() if autocast else ():
             if isinstance(module, nn.LayerNorm | nn.BatchNorm2d):  # in ONNX, a norm's input has its weights' type
                 module.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
@@ -33,7 +33,9 @@ class WholeModel(nn.Module):
         self.eval()
 
     def example(self, batch: int) -> tuple[Tensor, Tensor]:
-        return torch.zeros(batch, *self.interface.size, 3, dtype=torch.uint8), torch.ones(batch, *self.interface.size)
+        """After `FrameScaling`, colour comes as floats."""
+        dtype = torch.float32 if self.interface.scaled_to else torch.uint8
+        return example_inputs(batch, self.interface.working_size, dtype)
 
     def forward(self, rgb: Tensor, depth: Tensor) -> tuple[Tensor, ...]:
         """Labels and logits, then the tensors at the encoder's two ends."""
@@ -49,6 +51,10 @@ class WholeModel(nn.Module):
             logits = model.get_submodule("head")(features[0], colour, shape)
         numbers = F.interpolate(logits, self.interface.size, mode="bilinear").argmax(1)
         return self.values[numbers], logits, colour, shape, *features
+
+
+def example_inputs(batch: int, size: tuple[int, int], colour_type: torch.dtype) -> tuple[Tensor, Tensor]:
+    return torch.zeros(batch, *size, 3, dtype=colour_type), torch.ones(batch, *size)
 
 
 @contextmanager

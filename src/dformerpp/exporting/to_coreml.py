@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dformerpp.exporting.graph import WholeModel
+from dformerpp.exporting.graph import WholeModel, example_inputs
+from dformerpp.exporting.scaling import FrameScaling
 from dformerpp.exporting.to_onnx import OUTPUTS
 from dformerpp.extras import library
 from dformerpp.weights.exports import Interface, metadata
@@ -26,14 +27,20 @@ REWRITES: dict[Any, Any] = {
 
 
 class _TwoOutputs(WholeModel):
+    def __init__(self, weights: Weights, interface: Interface) -> None:
+        super().__init__(weights, interface)
+        self.scaling = FrameScaling(interface) if interface.scaled_to else None
+
     def forward(self, rgb: Tensor, depth: Tensor) -> tuple[Tensor, ...]:
+        if self.scaling:
+            rgb, depth = self.scaling(rgb, depth)
         return super().forward(rgb, depth)[: len(OUTPUTS)]
 
 
 def write_coreml(weights: Weights, interface: Interface, path: Path) -> None:
     ct, whole = library("coremltools"), _TwoOutputs(weights, interface)
-    rgb, depth = whole.example(1)  # Core ML has no uint8 arrays, so it takes colour as floats
-    program = torch.export.export(whole, (rgb.float(), depth)).run_decompositions(REWRITES)
+    example = example_inputs(1, interface.size, torch.float32)  # Core ML has no uint8 arrays
+    program = torch.export.export(whole, example).run_decompositions(REWRITES)
     for node in program.graph.nodes:  # the converter keeps this text with each operation that it makes of the node
         modules = [name for name, _ in node.meta.get("nn_module_stack", {}).values()]
         node.meta["stack_trace"] = IN_ENCODER if any(".encoder" in name for name in modules) else "outside"
@@ -53,6 +60,7 @@ def write_coreml(weights: Weights, interface: Interface, path: Path) -> None:
         skip_model_load=True,
     )
     model.user_defined_metadata.update(metadata(weights, interface))
+    path.parent.mkdir(exist_ok=True)
     model.save(str(path))
 
 

@@ -1,30 +1,50 @@
 """ONNX, which the OpenVINO and TensorRT exports also pass through."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
-from dformerpp.exporting.graph import WholeModel
+from dformerpp.exporting.graph import WholeModel, example_inputs
+from dformerpp.exporting.scaling import FrameScaling
 from dformerpp.extras import library
+from dformerpp.files import replacing
 from dformerpp.models.dino import DinoDFormerPP
-from dformerpp.weights.exports import ENCODER_INPUTS, FEATURES, Interface, metadata
+from dformerpp.weights.exports import ENCODER_INPUTS, FEATURES, SCALED_INPUTS, SEAL, Interface, metadata, seal
 from dformerpp.weights.format import Weights
 
 OPSET = 18
-OUTPUTS = ("labels", "logits")
+INPUTS, OUTPUTS = ("rgb", "depth"), ("labels", "logits")
 
 
 def write_onnx(weights: Weights, interface: Interface, path: Path, *, free_batch: bool = True) -> None:
     library("onnxscript")
-    whole = WholeModel(weights, interface, autocast=interface.precision == "fp16")
+    onnx, whole = library("onnx"), WholeModel(weights, interface, autocast=interface.precision == "fp16")
     features = [f"{FEATURES}{number}" for number in range(1 if isinstance(whole.model, DinoDFormerPP) else 3)]
-    batch = {0: torch.export.Dim("batch", min=1)} if free_batch else None
+    batch = 1 + free_batch  # tracing would take a batch of one for a constant
+    inputs = SCALED_INPUTS if interface.scaled_to else INPUTS
+    model = _converted(whole, whole.example(batch), inputs, [*OUTPUTS, *ENCODER_INPUTS, *features])
+    del model.graph.output[len(OUTPUTS) :]  # the others were outputs only so that they would get their names
+    if interface.scaled_to:
+        # Converted apart, so that the rest reads nothing but the scaled frame and can be run without this part.
+        example = example_inputs(batch, interface.size, torch.uint8)
+        scaling = _converted(FrameScaling(interface).eval(), example, INPUTS, SCALED_INPUTS)
+        scaling = onnx.compose.add_prefix(scaling, "scaling_", rename_inputs=False, rename_outputs=False)
+        _prepend(scaling.graph, model.graph)
+    onnx.helper.set_model_props(model, metadata(weights, interface) | {SEAL: seal(model.graph.SerializeToString())})
+    with replacing(path) as file:
+        file.write(model.SerializeToString())
+
+
+def _converted(module: nn.Module, example: tuple[Tensor, Tensor], inputs: Sequence[str], outputs: Sequence[str]) -> Any:
+    batch = {0: torch.export.Dim("batch", min=1)} if len(example[0]) > 1 else None
     program = torch.onnx.export(
-        whole,
-        whole.example(1 + free_batch),  # tracing would take a batch of one for a constant
-        input_names=["rgb", "depth"],
-        output_names=[*OUTPUTS, *ENCODER_INPUTS, *features],
+        module,
+        example,
+        input_names=inputs,
+        output_names=outputs,
         dynamic_shapes=(batch, batch),
         opset_version=OPSET,
         dynamo=True,
@@ -33,16 +53,23 @@ def write_onnx(weights: Weights, interface: Interface, path: Path, *, free_batch
     )
     assert program is not None
     _simplify(program.model)
-    graph = program.model.graph
-    while len(graph.outputs) > len(OUTPUTS):  # the others were outputs only so that they would get their names
-        graph.outputs.pop()
     # Each node's stack trace would add megabytes, and tell where the user's files lie.
+    graph = program.model.graph
     nodes = list(graph.all_nodes())
     parts: list[Any] = [graph, *nodes, *(value for node in nodes for value in node.outputs)]
     for part in parts:
         part.metadata_props.clear()
-    program.model.metadata_props.update(metadata(weights, interface))
-    program.save(path, external_data=False)
+    return program.model_proto
+
+
+def _prepend(first: Any, graph: Any) -> None:
+    """`first`, whose outputs have the names of the graph's inputs, becomes its start."""
+    nodes = [*first.node, *graph.node]
+    graph.value_info.extend([*first.value_info, *graph.input])
+    graph.initializer.extend(first.initializer)
+    del graph.input[:], graph.node[:]
+    graph.input.extend(first.input)
+    graph.node.extend(nodes)
 
 
 def _simplify(model: Any) -> None:

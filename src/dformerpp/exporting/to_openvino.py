@@ -9,7 +9,7 @@ from dformerpp.exporting.to_onnx import write_onnx
 from dformerpp.extras import library
 from dformerpp.inference.runtimes.exported import export_inputs, tensors_by_name
 from dformerpp.models.sizes import DINO_MODELS
-from dformerpp.weights.exports import ENCODER_INPUTS, FEATURES, OPENVINO_SECTION, Interface, metadata
+from dformerpp.weights.exports import ENCODER_INPUTS, FEATURES, OPENVINO_SECTION, SEAL, Interface, metadata, seal
 from dformerpp.weights.format import Weights
 
 # Narrower layers gain nothing, and the first ones lose most.
@@ -36,7 +36,8 @@ def write_openvino(weights: Weights, interface: Interface, path: Path, calibrati
                 smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=smoothing)
             ),
         )
-    for name, text in metadata(weights, interface).items():
+    ov.save_model(model, path, compress_to_fp16=False)  # once without the metadata, which holds its checksum
+    for name, text in (metadata(weights, interface) | {SEAL: seal(path.with_suffix(".bin").read_bytes())}).items():
         model.set_rt_info(text, [OPENVINO_SECTION, name])
     ov.save_model(model, path, compress_to_fp16=False)
     onnx_file.unlink()

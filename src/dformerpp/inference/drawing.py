@@ -1,8 +1,7 @@
 """Pictures of labels and depth."""
 
 from collections.abc import Mapping, Sequence
-from functools import cache
-from importlib.util import find_spec
+from functools import cache, lru_cache
 from itertools import accumulate, product
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from dformerpp.data.depth import Depth
 from dformerpp.data.labels import IGNORED, Classes, unpack_colours
+from dformerpp.inference.fonts import legible
 
 TINT = 0.55
 MOST_LEGEND_ENTRIES = 40
@@ -56,21 +56,21 @@ def with_legend(image: Image.Image, numbers: np.ndarray, classes: Classes, em: i
     counts = np.bincount(numbers[numbers != IGNORED])
     present = np.argsort(-counts, kind="stable")[: min(np.count_nonzero(counts), MOST_LEGEND_ENTRIES)]
     em = em or max(10, image.width // 48)
-    font, line = _font(em), 3 * em // 2
-    entries: list[tuple[int, int, int, str]] = []
+    line = 3 * em // 2
+    entries: list[tuple[int, int, int, str, ImageFont.FreeTypeFont]] = []
     left, top = em // 2, image.height + em // 2
     for number in present:
-        name = " ".join(classes.names[number].split())
+        name, font = _typeset(classes.names[number], em)
         width = round(font.getlength(name)) + 5 * em // 2
         if entries and left + width - em > image.width:
             left, top = em // 2, top + line
-        entries.append((left, top, number, name))
+        entries.append((left, top, number, name, font))
         left += width
 
     canvas = Image.new("RGB", (image.width, top + line), "white")
     canvas.paste(image)
     draw, colours = ImageDraw.Draw(canvas), palette(classes)
-    for left, top, number, name in entries:
+    for left, top, number, name, font in entries:
         draw.rectangle((left, top, left + em, top + em), tuple(colours[number].tolist()))
         draw.text((left + 4 * em // 3, top + em // 2), name, "black", font, anchor="lm")
     return canvas
@@ -84,17 +84,21 @@ def captioned_grid(rows: Sequence[Mapping[str, np.ndarray]], em: int = 14) -> Im
     for row, top in zip(rows, accumulate(heights, initial=0), strict=False):
         for column, (caption, picture) in enumerate(row.items()):
             cell = Image.new("RGB", (width, len(picture) + 2 * em), "white")  # it cuts a long caption short
-            ImageDraw.Draw(cell).text((2, em), " ".join(caption.split()), "black", _font(em), anchor="lm")
+            text, font = _typeset(caption, em)
+            ImageDraw.Draw(cell).text((2, em), text, "black", font, anchor="lm")
             cell.paste(Image.fromarray(picture), (0, 2 * em))
             canvas.paste(cell, (column * width, top))
     return canvas
 
 
-def _font(size: int) -> ImageFont.FreeTypeFont:
-    # Matplotlib's font has far more alphabets than Pillow's. Importing Matplotlib to ask for it is slow.
-    spec = find_spec("matplotlib")
-    assert spec is not None
-    return ImageFont.truetype(Path(str(spec.origin)).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf", size)
+def _typeset(text: str, em: int) -> tuple[str, ImageFont.FreeTypeFont]:
+    shown, font = legible(text)
+    return shown, _font(font, em)
+
+
+@lru_cache(16)
+def _font(file: Path, em: int) -> ImageFont.FreeTypeFont:
+    return ImageFont.truetype(file, em)
 
 
 def depth_picture(depth: Depth) -> np.ndarray:

@@ -2,28 +2,27 @@
 
 import zlib
 from collections import Counter
+from collections.abc import Container
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
-from PIL.PngImagePlugin import PngInfo
 
 from dformerpp.console import log
+from dformerpp.data.findings import Findings
 from dformerpp.data.images import IMAGE_SUFFIXES, NUMBER_SUFFIXES, existing_file, opened
+from dformerpp.data.layouts import find_layout
 from dformerpp.data.pairing import find_files, pair
 from dformerpp.errors import InputError, listing
-from dformerpp.files import replacing
+from dformerpp.signatures import is_ours, refuse_foreign, write_picture
 
 if TYPE_CHECKING:
     from dformerpp.inference.result import Result
 
-PLY_START = b"ply\nformat binary_little_endian 1.0\ncomment written by dformerpp\n"
-# A PNG file carries its pixels' checksum under this key. One that still matches is ours to replace;
-# any other file of that name may be someone's ground truth.
-SIGNATURE = "dformerpp"
-LABELS, OVERLAY, CONFIDENCE, POINTS = ".png", "_overlay.jpg", "_confidence.png", ".ply"
+ENDINGS = LABELS, OVERLAY, CONFIDENCE, POINTS = ".png", "_overlay.jpg", "_confidence.png", ".ply"
 
 
 @dataclass(frozen=True)
@@ -39,43 +38,78 @@ class Job:
 def plan_jobs(rgb: Path, depth: Path | None, out: Path) -> list[Job]:
     if out.is_file():
         raise InputError(f"{out} is a file. Name a folder to write to.")
-    if depth is not None and depth.resolve() == rgb.resolve():
-        raise InputError(f"{rgb} is given as both colour and depth. Pass the depth as the second path.")
     if not rgb.is_dir():
+        if depth is not None and depth.resolve() == rgb.resolve():
+            raise _given_twice(rgb)
         return [Job(existing_file(rgb), depth and existing_file(depth), out / rgb.stem)]
     if depth is not None and not depth.is_dir():
         raise InputError(f"{rgb} is a folder, so the second path must be the folder that holds its depth images.")
     for folder in filter(None, (rgb, depth)):
         if out.resolve().is_relative_to(folder.resolve()):
             raise InputError(f"Predictions in {out} would be taken for frames of {folder}. Write them elsewhere.")
-    colour_files = find_files(rgb, IMAGE_SUFFIXES)
-    depth_files = pair(colour_files, all_depth := find_files(depth, NUMBER_SUFFIXES) if depth else {})
+    if depth is not None and depth.resolve() == rgb.resolve():
+        colour_files, all_depth = _both_roles_in(rgb)
+    else:
+        colour_files, all_depth = find_files(rgb, IMAGE_SUFFIXES), find_files(depth, NUMBER_SUFFIXES) if depth else {}
+    depth_files = pair(colour_files, all_depth)
     if unpaired := sorted({*all_depth.values()} - {*depth_files.values()}):
         log.warning(f"There is no colour image for {listing(unpaired)}.")
     return [Job(file, depth_files.get(name), out / name) for name, file in colour_files.items()]
 
 
+def _both_roles_in(folder: Path) -> tuple[dict[str, Path], dict[str, Path]]:
+    """Colour and depth, as a dataset's are found: in a folder for each clip, say, or as 7-color and 7-depth."""
+    files = find_layout(folder, ["RGB", "Depth"], findings := Findings()).files
+    findings.require_none()
+    if len(files) < 2:
+        raise _given_twice(folder)
+    return files["RGB"], files["Depth"]
+
+
+def _given_twice(path: Path) -> InputError:
+    return InputError(f"{path} is given as both colour and depth. Pass the depth as the second path.")
+
+
 def check_headers(job: Job) -> None:
     """Refuses a picture that is too large, or none at all."""
     for path in filter(None, (job.rgb, job.depth)):
-        if path.suffix.lower() in IMAGE_SUFFIXES - {".tif", ".tiff"}:  # Pillow does not know every TIFF
+        if path.suffix.lower() not in NUMBER_SUFFIXES - IMAGE_SUFFIXES | {".tif", ".tiff"}:  # Pillow's to judge
             with opened(path):
                 pass
 
 
-def protect(jobs: list[Job], endings: list[str], overwrite: bool) -> None:
+def protect(jobs: list[Job], endings: list[str], overwrite: bool) -> set[Path]:
+    """Refuses to replace what must stay. Returns our own earlier files that would not belong to the new labels."""
     outputs = Counter(job.output(ending) for job in jobs for ending in endings)
     if shared := [path for path, count in outputs.items() if count > 1]:
         raise InputError(f"Two frames would both write {listing(shared)}. Rename one of them.")
     inputs = {_identity(path) for job in jobs for path in (job.rgb, job.depth) if path and path.exists()}
-    existing = [path for path in outputs if path.exists()]
-    if clashes := [path for path in existing if _identity(path) in inputs]:
+    if clashes := [path for path in outputs if path.exists() and _identity(path) in inputs]:
         raise InputError(f"The output would replace the input {listing(clashes)}. Write to another folder.")
-    if not overwrite and (foreign := [path for path in existing if not _is_ours(path)]):
-        raise InputError(
-            f"The output would replace {listing(foreign)}, which dformerpp did not write or someone has edited. "
-            "Write to another folder, or ask for --overwrite."
+    if not overwrite:
+        refuse_foreign(
+            (path for path in outputs if not _is_older_prediction(path)),
+            "Write to another folder, or ask for --overwrite.",
         )
+    others = (job.output(ending) for job in jobs for ending in ENDINGS if job.output(ending) not in outputs)
+    stale = [path for path in others if path.exists() and _identity(path) not in inputs]
+    ours = {path for path in stale if is_ours(path) or _is_older_prediction(path)}
+    if foreign := [path for path in stale if path not in ours]:
+        log.warning(f"{listing(foreign)} is not ours to remove, so it stays. It does not belong to the new labels.")
+    return ours
+
+
+def _is_older_prediction(path: Path) -> bool:
+    """Before 0.4.0, a PNG held its pixels' checksum, a PLY only our name, and an overlay nothing."""
+    if not path.is_file() or is_ours(path):
+        return False
+    if path.suffix == POINTS:
+        with path.open("rb") as file:
+            return b"\ncomment written by dformerpp\n" in file.read(100)
+    labels = path.with_name(path.name.removesuffix(OVERLAY) + LABELS) if path.name.endswith(OVERLAY) else path
+    with suppress(InputError), opened(labels) as image:
+        return "dformerpp" in image.info and image.info["dformerpp"] == f"{zlib.crc32(image.tobytes()):08x}"
+    return False
 
 
 def _identity(path: Path) -> tuple[int, int]:
@@ -83,39 +117,18 @@ def _identity(path: Path) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
-def _checksum(image: Image.Image) -> str:
-    return f"{zlib.crc32(image.tobytes()):08x}"
-
-
-def _is_ours(path: Path) -> bool:
-    if path.name.endswith(OVERLAY):
-        return True
-    if path.suffix == POINTS:
-        with path.open("rb") as file:
-            return file.read(len(PLY_START)) == PLY_START
-    try:
-        with opened(path) as image:
-            return SIGNATURE in image.info and image.info[SIGNATURE] == _checksum(image)
-    except InputError:
-        return False
-
-
-def write_result(job: Job, result: "Result | InputError", endings: list[str]) -> str | None:
+def write_result(job: Job, result: "Result | InputError", endings: list[str], stale: Container[Path]) -> str | None:
     """Returns why the frame has no result, if it has none."""
     if isinstance(result, InputError):
         return str(result)
-    _write_signed(result.label_image(), job.output(LABELS))
-    with replacing(job.output(OVERLAY)) as file:
-        result.overlay().save(file, "JPEG", quality=90)
+    for path in map(job.output, ENDINGS):
+        if path in stale:
+            path.unlink(missing_ok=True)
+    write_picture(job.output(LABELS), result.label_image(), compress_level=3)
+    write_picture(job.output(OVERLAY), result.overlay(), quality=90)
     if CONFIDENCE in endings:
-        _write_signed(Image.fromarray((255 * result.confidence + 0.5).astype(np.uint8)), job.output(CONFIDENCE))
+        certainty = Image.fromarray((255 * result.confidence + 0.5).astype(np.uint8))
+        write_picture(job.output(CONFIDENCE), certainty, compress_level=3)
     if POINTS in endings:
         result.point_cloud.save(job.output(POINTS))
     return None
-
-
-def _write_signed(image: Image.Image, path: Path) -> None:
-    signature = PngInfo()
-    signature.add_text(SIGNATURE, _checksum(image))
-    with replacing(path) as file:
-        image.save(file, "PNG", pnginfo=signature, compress_level=3)

@@ -48,17 +48,29 @@ def working_size(config: Config, size: Size, passes: Passes = ONE_PASS) -> Size:
     return fitted(size, config.size)
 
 
-def run_passes(model: CoarseLogits, inputs: Tensor, passes: Passes, window: Size, frame_size: Size) -> ScoreMap:
-    """The scores of one encoded frame: mean probabilities over scales, else logits."""
+def run_passes(
+    model: CoarseLogits,
+    inputs: Tensor,
+    passes: Passes,
+    window: Size,
+    frame_size: Size,
+    mirrored: Sequence[int] | None = None,
+) -> ScoreMap:
+    """The scores of one encoded frame: mean probabilities over scales, else logits.
+
+    `mirrored` is each class's number in a flipped frame, where left and right are different classes.
+    """
     if passes.scales:
-        return ScoreMap.whole(_mean_over_scales(model, inputs, passes, window), frame_size, are_logits=False)
+        return ScoreMap.whole(_mean_over_scales(model, inputs, passes, window, mirrored), frame_size, are_logits=False)
     if not passes.windows:
         return ScoreMap.whole(model(inputs)[0], frame_size)
     (tiled,) = _slide(model, inputs, window)
     return tiled if tiled.size == frame_size else ScoreMap.whole(tiled.dense(), frame_size)
 
 
-def _mean_over_scales(model: CoarseLogits, inputs: Tensor, passes: Passes, window: Size) -> Tensor:
+def _mean_over_scales(
+    model: CoarseLogits, inputs: Tensor, passes: Passes, window: Size, mirrored: Sequence[int] | None
+) -> Tensor:
     size = inputs.shape[2:]
     total = torch.zeros((), device=inputs.device)
     for scale in passes.scales:
@@ -68,7 +80,8 @@ def _mean_over_scales(model: CoarseLogits, inputs: Tensor, passes: Passes, windo
         if passes.windows and (sides[0] < window[0] or sides[1] < window[1]):
             pair = _stretch(pair, window)
         logits = torch.stack([each.dense() for each in _slide(model, pair, window)]) if passes.windows else model(pair)
-        for one in logits[:1], logits[1:].flip(3):
+        flipped = logits[1:, list(mirrored)] if mirrored else logits[1:]
+        for one in logits[:1], flipped.flip(3):
             at_input_size = F.interpolate(one, pair.shape[2:], mode="bilinear")
             total = total + _stretch(at_input_size, size)[0].permute(1, 2, 0).softmax(-1)
     return total.permute(2, 0, 1) / (2 * len(passes.scales))

@@ -13,9 +13,9 @@ from dformerpp.console import log
 from dformerpp.data.depth import UNITLESS, DepthUnit, parse_unit
 from dformerpp.data.frames import Frame
 from dformerpp.errors import InputError
-from dformerpp.files import StrPath, replacing
-from dformerpp.inference.outputs import PLY_START
+from dformerpp.files import StrPath
 from dformerpp.schema import format_size
+from dformerpp.signatures import PLY_HEADER, write_signed
 
 IntrinsicsSource = str | Sequence[float] | np.ndarray
 PLY_TYPES = {"float": "<f4", "uchar": "u1", "int": "<i4"}
@@ -37,7 +37,7 @@ class Intrinsics:
         if depth_unit is None or parse_unit(depth_unit) in UNITLESS:
             raise InputError(
                 "A point cloud needs the true depth unit, and never guesses one. "
-                "Give it as --depth-unit or depth_unit: mm, m, or the metres per step."
+                "Give mm, m or the metres per step, as --depth-unit, as depth_unit or in a dataset.yaml."
             )
         try:
             numbers = np.array(re.findall(r"[^\s,;()\[\]]+", given) if isinstance(given, str) else given, float).ravel()
@@ -94,15 +94,17 @@ class PointCloud:
         for _, name, values in columns:
             vertices[name] = values
         header = [
-            # Quoted, so that no name can end its line. Some readers stop at `end_header` wherever it stands.
-            *(f"comment class {value} {json.dumps(name).replace('_h', ' h')}" for value, name in self.classes.items()),
+            *(f"comment class {value} {_quoted(name)}" for value, name in self.classes.items()),
             f"element vertex {len(vertices)}",
             *(f"property {kind} {name}" for kind, name, _ in columns),
             "end_header\n",
         ]
-        with replacing(Path(path)) as file:
-            file.write(PLY_START + "\n".join(header).encode())
-            file.write(vertices.data)
+        write_signed(Path(path), b"".join([PLY_HEADER, "\n".join(header).encode(), vertices.data]), ".ply")
+
+
+def _quoted(name: str) -> str:
+    """As JSON, so that no name can end its line. Some readers stop at `end_header` wherever it stands."""
+    return json.dumps(name).replace("end_header", "end\\u005fheader")
 
 
 def unproject(frame: Frame, intrinsics: Intrinsics) -> tuple[np.ndarray, np.ndarray]:

@@ -1,6 +1,5 @@
 """The object that labels frames."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -8,12 +7,15 @@ import torch
 from dformerpp.console import log
 from dformerpp.data import estimated
 from dformerpp.data.depth import DepthUnit, interpret
+from dformerpp.data.description import declared_unit
 from dformerpp.data.frames import Frame, read_frame
 from dformerpp.data.images import ImageSource
+from dformerpp.data.registration import FEWEST_FRAMES_FOR_NO_MATCH, Registration
 from dformerpp.devices import pick_device
-from dformerpp.errors import InputError, listing
+from dformerpp.errors import InputError
 from dformerpp.estimation.estimator import DepthEstimator
 from dformerpp.files import StrPath
+from dformerpp.inference.depth_notes import DepthNotes
 from dformerpp.inference.passes import ONE_PASS, TILED, Passes
 from dformerpp.inference.point_cloud import Intrinsics, IntrinsicsSource
 from dformerpp.inference.result import Result
@@ -21,11 +23,6 @@ from dformerpp.inference.runtimes.choice import open_runtime
 from dformerpp.inference.token_cache import TokenCache
 from dformerpp.weights.format import Weights
 from dformerpp.weights.sources import load_weights
-
-
-def warn_of_blank_depth(names: Sequence[str]) -> None:
-    if names:
-        log.warning(f"The depth of {listing(names)} is all holes or one value, so those labels rest on colour alone.")
 
 
 class Segmenter:
@@ -57,6 +54,13 @@ class Segmenter:
         self.config, self.provenance, self._classes = loaded.config, loaded.provenance, loaded.require_classes()
         self._runtime = open_runtime(loaded, chosen, precision, token_cache, compile=compile)
         self.device, self.precision = self._runtime.device, self._runtime.precision
+        if str(device) != "auto" and chosen.type != self.device.type:
+            raise InputError(
+                f"{loaded.source} cannot run on {device} here. Use the device cpu. On CUDA, an ONNX export needs "
+                "onnxruntime-gpu in place of onnxruntime, with the CUDA libraries that it was built for."
+            )
+        self._notes = DepthNotes(self.config)
+        self._registration: Registration | None = Registration()
         self._estimator = estimate_depth if isinstance(estimate_depth, DepthEstimator) else None
         if estimate_depth and not isinstance(estimate_depth, DepthEstimator):
             self._estimator = DepthEstimator(None if estimate_depth is True else estimate_depth, self.device)
@@ -79,16 +83,20 @@ class Segmenter:
         """Labels one frame, given as paths, NumPy arrays or PIL images.
 
         Args:
-            depth_unit: "mm", "m", the metres per step, "relative", "inverse" or "raw". By default 16-bit integers
-                are millimetres, floats are metres and 8-bit images are relative.
+            depth_unit: "mm", "m", the metres per step, "relative", "inverse" or "raw". By default that of a
+                dataset.yaml above the depth file, else that which the weights were trained on. Failing both,
+                16-bit integers are millimetres, floats are metres and 8-bit images are relative.
             channel_order: "bgr" for an array from OpenCV or ROS.
             intrinsics: (fx, fy, cx, cy) or the camera matrix of the colour image, for `Result.point_cloud`.
-                `depth_unit` must then be given.
+                `depth_unit` must then be given, here or by a dataset.yaml.
             tile: work at the frame's full resolution, window by window, and not at the weights' working size.
         """
-        camera = None if intrinsics is None else Intrinsics.parse(intrinsics, depth_unit)
+        camera = None if intrinsics is None else Intrinsics.parse(intrinsics, depth_unit or declared_unit(depth))
         frame = self.read(rgb, depth, depth_unit, channel_order)
-        warn_of_blank_depth([frame.name] * self.misses_depth(frame))
+        self._notes.add(frame)
+        self._notes.tell()
+        if camera:
+            self._measure_registration(frame)
         return self.segment(frame, TILED if tile else ONE_PASS, camera)
 
     def read(
@@ -96,13 +104,27 @@ class Segmenter:
     ) -> Frame:
         """The first half of `predict`."""
         needs_depth = self.config.variant.inputs != "rgb" and self._estimator is None
-        frame = read_frame(rgb, depth, depth_unit=depth_unit, channel_order=channel_order, needs_depth=needs_depth)
+        frame = read_frame(
+            rgb,
+            depth,
+            depth_unit=declared_unit(depth) if depth_unit is None else depth_unit,
+            channel_order=channel_order,
+            needs_depth=needs_depth,
+            trained_on=self.config.usual_depth,
+        )
         if depth is None and self._estimator:
             return replace(frame, depth=interpret(self._estimator.estimate(frame.rgb), estimated.UNIT))
         return frame
 
-    def misses_depth(self, frame: Frame) -> bool:
-        return self.config.variant.inputs != "rgb" and frame.depth.is_blank()
+    def _measure_registration(self, frame: Frame) -> None:
+        """On the first frame and, unless that settles it, on the first few together. Later ones cost nothing."""
+        registration = self._registration
+        if registration and registration.add(frame) and len(registration.edges) in (1, FEWEST_FRAMES_FOR_NO_MATCH):
+            offset, warning = registration.judge()
+            if warning:
+                log.warning(warning)
+            if offset or warning:
+                self._registration = None
 
     def segment(self, frame: Frame, passes: Passes = ONE_PASS, intrinsics: Intrinsics | None = None) -> Result:
         """Labels a frame that has been read."""

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-import safetensors.torch
 from torch import Tensor
 
 from dformerpp.files import replacing
+from dformerpp.weights.checksums import pack_tensors, read_tensors
 
 FOLDER = "DFORMERPP_CACHE"
 DEFAULT_GIGABYTES = 20
@@ -48,14 +48,14 @@ class TokenCache:
     def tokens(self, encoder: str, rgb: Tensor, encode: Callable[[Tensor], Tensor]) -> Tensor:
         """`encode(rgb)` for one (1, 3, H, W) image. `encoder` stands for all that `encode` depends on."""
         path = self.folder / f"{digest(encoder, [rgb.permute(0, 2, 3, 1)])}.safetensors"
-        with suppress(OSError, safetensors.SafetensorError):
+        with suppress(OSError, ValueError):
             os.utime(path)
-            return safetensors.torch.load_file(path)["tokens"]
+            return read_tensors(path, needs_checksum=True)["tokens"].to(rgb.device)
         tokens = encode(rgb)
         with suppress(OSError):  # a cache that cannot be written only costs time
             if self._make_room(tokens.nbytes + 256):
                 with replacing(path, shared=True) as file:
-                    file.write(safetensors.torch.save({"tokens": tokens.contiguous()}))
+                    file.write(pack_tensors({"tokens": tokens}))
         return tokens
 
     def _make_room(self, needed: int) -> bool:

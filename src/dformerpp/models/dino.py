@@ -95,6 +95,9 @@ class DinoDFormerPP(SegmentationModel):
         super().recompute_activations(enabled)
         self.encoder.set_grad_checkpointing(enabled)
 
+    def blocks_to_compile(self) -> list[nn.Module]:
+        return [*self.encoder.blocks, *super().blocks_to_compile()]
+
 
 class InFloat32(nn.Module):
     """Keeps the patch embedding out of autocast. Rounding the pixels would cause a quarter of bf16's whole error."""

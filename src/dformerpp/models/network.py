@@ -1,6 +1,8 @@
 """An encoder and a head as one segmentation model."""
 
+import re
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from typing_extensions import Self
 
+from dformerpp.errors import InputError
 from dformerpp.models.encoder import POOLED_STRIDE, Blocks
 from dformerpp.models.hamburger import HamburgerHead
 from dformerpp.models.layers import BlockList, JointLinear, pack_linears
@@ -34,9 +37,15 @@ class SegmentationModel(nn.Module, ABC):
 
     def recompute_activations(self, enabled: bool = True) -> None:
         """Trades time for memory in training: blocks run again in the backward pass."""
-        for module in self.modules():
-            if isinstance(module, BlockList):
-                module.recompute = enabled
+        lists = [module for module in self.modules() if isinstance(module, BlockList)]
+        if enabled and not lists:  # running another's encoder twice would move its BatchNorm statistics twice
+            raise InputError("checkpoint_activations is for dformerpp's own encoders. Raise `accumulate` instead.")
+        for blocks in lists:
+            blocks.recompute = enabled
+
+    def depth_stream(self) -> list[nn.Module]:
+        """The parts with `depth` in their names, but for those inside the colour stream or another library's layer."""
+        return list(_depth_parts(self))
 
     def freeze(self, autocast_to: torch.dtype = torch.float32) -> Self:
         """Makes this model faster at inference, for good: afterwards it can be neither trained nor saved.
@@ -59,9 +68,21 @@ class SegmentationModel(nn.Module, ABC):
         """Blocks of one shape share their compiled code, so this takes far less time than compiling the whole."""
         # Every stage, precision and mode is another version of one function, of which PyTorch would keep eight.
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, MOST_COMPILED_VERSIONS)
-        for module in self.modules():
-            for block in module if isinstance(module, BlockList) else ():
-                block.compile(dynamic=False, **options)
+        for block in self.blocks_to_compile():
+            block.compile(dynamic=False, **options)
+
+    def blocks_to_compile(self) -> list[nn.Module]:
+        """An encoder that is not made of our blocks is compiled whole."""
+        blocks = [block for module in self.modules() if isinstance(module, BlockList) for block in module]
+        return blocks or [self.encoder]
+
+
+def _depth_parts(module: nn.Module) -> Iterator[nn.Module]:
+    for name, child in module.named_children():
+        if re.search("depth(?!_?wise)", name, re.IGNORECASE):
+            yield child
+        elif not name.startswith("rgb") and not type(child).__module__.startswith(("timm.", "torchvision.")):
+            yield from _depth_parts(child)
 
 
 class DFormerPP(SegmentationModel):

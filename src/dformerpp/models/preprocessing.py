@@ -24,6 +24,8 @@ SUN_METRES_PER_GREY = 0.032
 # Depth without a unit is taken to span this ratio from nearest to farthest, about that of a room.
 UNITLESS_DEPTH_RATIO = 5.0
 CLIP_DEVIATIONS = 4.0
+# In any unit, a number from here on is a renderer's mark for the sky.
+FARTHEST_DEPTH = 1e8
 # The log of a room's depth has a deviation of about a third.
 LOG_DEPTH_GAIN = 3.0
 # Keeps the noise on a flat wall from being magnified to full scale: 1% of the distance.
@@ -61,7 +63,7 @@ class Preprocessor(nn.Module):
 
     def depth(self, depth: Tensor, kind: DepthKind) -> Tensor:
         # By comparisons, because not every runtime has a test for NaN.
-        valid = torch.logical_and(depth > (0 if kind == "metric" else -math.inf), depth < math.inf)
+        valid = torch.logical_and(depth > (0 if kind == "metric" else -math.inf), depth < FARTHEST_DEPTH)
         depth = torch.where(valid, depth, 1.0)
         if self.settings.depth_encoding in ("standard", "log"):
             centred, deviation = _centre(log_depth(depth, kind), valid)

@@ -42,7 +42,7 @@ def _unit(vectors: Tensor) -> Tensor:
 def _up(normals: Tensor) -> Tensor:
     """The direction that level surfaces face and upright ones do not. Without either, the camera's own up."""
     normals = normals[..., 1::3, 1::3]
-    up = normals.new_tensor([0.0, -1.0, 0.0])[None, :, None, None]
+    up = F.pad(normals.new_full((1, 1, 1, 1), -1.0), (0, 0, 0, 0, 1, 1))  # (0, -1, 0), without a copy from the host
     for _ in range(4):
         tilt = (normals * up).sum(1, keepdim=True)
         level, upright = tilt**8, (1 - tilt.square()) ** 8

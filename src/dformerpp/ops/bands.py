@@ -53,7 +53,12 @@ def resized_rows(scores: Tensor, size: tuple[int, int], band: slice) -> Tensor:
     sources = np.arange(upper[band][0], lower[band][-1] + 1)
     blend = (upper[band, None] == sources) * upper_weight[band, None]
     blend += (lower[band, None] == sources) * lower_weight[band, None]
-    wide = F.interpolate(scores[:, sources[0] : sources[-1] + 1].transpose(0, 1).contiguous(), width, mode="linear")
+    narrow = scores[:, sources[0] : sources[-1] + 1].transpose(0, 1).contiguous()
+    if narrow.is_cpu:
+        wide = F.interpolate(narrow, width, mode="linear")
+    else:  # CUDA's kernels have a thread for each place in one map, and loop over the maps
+        wide = F.interpolate(narrow.view(1, 1, -1, narrow.shape[2]), (len(narrow) * classes, width), mode="bilinear")
+        wide = wide.view(-1, classes, width)
     return (torch.from_numpy(blend).to(scores.dtype).to(scores.device) @ wide.flatten(1)).view(-1, classes, width)
 
 

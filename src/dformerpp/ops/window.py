@@ -7,6 +7,8 @@ The gradients are written out because autograd would allocate a zeroed map for e
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -97,6 +99,13 @@ def window_sum(weights: Tensor, value: Tensor) -> Tensor:
 @cached_constant
 def window_inside(rows: int, columns: int, device: torch.device, window: int = 3) -> Tensor:
     """Which neighbours lie inside the map: booleans of shape (cells, 1, rows, columns, 1)."""
-    down, right = (np.arange(side) + np.arange(window)[:, None] - window // 2 for side in (rows, columns))
+    if device.type == "cpu" or torch.compiler.is_exporting():  # through NumPy, so that an export holds a constant
+        return torch.from_numpy(_inside(np.arange, rows, columns, window)).to(device)
+    # A compiled block builds it in every call, and a CUDA graph cannot capture a copy from the host.
+    return _inside(partial(torch.arange, device=device), rows, columns, window)
+
+
+def _inside(arange: Callable[[int], Any], rows: int, columns: int, window: int) -> Any:
+    down, right = (arange(side) + arange(window)[:, None] - window // 2 for side in (rows, columns))
     inside = ((down >= 0) & (down < rows))[:, None, :, None] & ((right >= 0) & (right < columns))[:, None]
-    return torch.tensor(inside.reshape(-1, 1, rows, columns, 1), device=device)
+    return inside.reshape(-1, 1, rows, columns, 1)

@@ -1,29 +1,28 @@
 """What the annotation tools have in common: images, regions drawn on them, and a depth folder beside them."""
 
-import json
 import os
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from dformerpp.console import log
-from dformerpp.data.dataset import role_folder
+from dformerpp.data.colour import read_colour
 from dformerpp.data.depth import DepthUnit
 from dformerpp.data.findings import Findings
 from dformerpp.data.frames import read_frame
-from dformerpp.data.images import NUMBER_SUFFIXES, Size
-from dformerpp.data.pairing import find_files, normal_name, pair
+from dformerpp.data.images import Size
+from dformerpp.data.pairing import normal_name
 from dformerpp.errors import InputError
+from dformerpp.preparation.depth_tree import DepthTree, absolute
+from dformerpp.preparation.roboflow import altered_copies
 from dformerpp.preparation.writer import DatasetWriter
-from dformerpp.schema import format_size
+from dformerpp.schema import format_size, read_json
 
 BACKGROUND = 0
-LARGEST_JSON_BYTES = 2 << 30
 
 
 @dataclass(frozen=True)
@@ -38,6 +37,8 @@ class AnnotatedImage:
     """Draws the regions' label values on an array of the image's size."""
     embedded: Callable[[], bytes] | None = None
     split: str | None = None
+    drawn_upright: bool = False
+    """Whether `paint` knows the regions to be of the upright image, even where `size` is that before an EXIF turn."""
 
 
 @dataclass(frozen=True)
@@ -60,46 +61,40 @@ def understood(path: Path, tool: str) -> Iterator[None]:
         raise InputError(f"{path} is not as {tool} files are: {cause}. Export it again.") from error
 
 
-def read_json(path: Path) -> Any:
-    if path.stat().st_size > LARGEST_JSON_BYTES:
-        raise InputError(f"{path} is over {LARGEST_JSON_BYTES >> 30} GB. Export the annotations in parts.")
-    try:
-        return json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not whole JSON: {error}. Export it again.") from None
+def read_annotation(path: Path) -> Any:
+    return read_json(path, "Export it again.")
 
 
 def class_name(label: object) -> str:
-    return normal_name(" ".join(str(label).split()))
-
-
-def find_depth_folder(source: Path, given: Path | None) -> Path:
-    if given:
-        if not given.is_dir():
-            raise InputError(f"{given} is not a folder. Name the one that holds the depth images.")
-        return given
-    folder = source if source.is_dir() else source.parent
-    if found := role_folder(folder, "Depth") or role_folder(folder.resolve().parent, "Depth"):
-        return found
-    raise InputError(f"There is no folder called depth in or beside {folder}. Name yours with --depth.")
+    if label is None or not (name := normal_name(" ".join(str(label).split()))):
+        raise ValueError("a region has no class name")
+    return name
 
 
 def write_dataset(
     annotations: Annotations,
     writer: DatasetWriter,
-    depth_folder: Path,
+    depth: DepthTree,
     depth_unit: DepthUnit | None,
     *,
     ignore_unlabelled: bool,
 ) -> None:
     images = _named(annotations.images)
-    depth_files = _depth_for(list(images), depth_folder)
-    findings = Findings()
+    matched = depth.match({absolute(image.image) for image in images.values()})
+    findings, altered = Findings(), altered_copies(matched, depth.source, depth_unit)
     findings.fault(
-        f"{depth_folder} has no depth for {{files}}. Add a file of the same name, or remove the annotation.",
-        (image.image for name, image in images.items() if name not in depth_files),
+        f"{depth.root} has no depth for {{files}}, or none that is clearly its own. "
+        "Add a file of the same name, in folders of the same names, or remove the annotation.",
+        (image.image for image in images.values() if absolute(image.image) not in matched),
+    )
+    images = {name: image for name, image in images.items() if absolute(image.image) not in altered}
+    (findings.warn if images else findings.fault)(
+        "Left out {files}: the edges do not show it to be the very frame of its depth, and Roboflow's flipped and "
+        "cropped copies are not. Export without augmentation, and with depth that is aligned to the colour.",
+        sorted(altered),
     )
     findings.require_none()
+    depth_files = {name: matched[absolute(image.image)] for name, image in images.items()}
     dtype = np.min_scalar_type(max([*annotations.classes, annotations.ignored or 0]))
 
     def write(name: str) -> None:
@@ -108,10 +103,7 @@ def write_dataset(
             colour = writer.write("RGB", name + colour.suffix, image.embedded())
         size = read_frame(colour, depth_files[name], depth_unit=depth_unit).size
         if image.size not in (None, size):
-            raise InputError(
-                f"{image.source} was drawn on {format_size(image.size or ())} pixels, but {image.image} is "
-                f"{format_size(size)} when upright. Use the image that was annotated."
-            )
+            _check_turned(image, colour, size)
         image.paint(labels := np.full(size, BACKGROUND, dtype))
         writer.save("Label", name, labels)
         # Copies, because a recorder that writes the same file names again would change a link's content.
@@ -119,6 +111,7 @@ def write_dataset(
         if not image.embedded:
             writer.copy("RGB", name, colour)
 
+    writer.begin([*depth_files.values(), *(image.image for image in images.values())], resume=False)
     writer.convert(list(images), write, lambda name: (images[name].image, images[name].source, depth_files[name]))
     classes = {} if ignore_unlabelled else {BACKGROUND: "background"}
     ignored = [BACKGROUND] * ignore_unlabelled + [annotations.ignored] * (annotations.ignored is not None)
@@ -131,9 +124,21 @@ def write_dataset(
     log.info(f"Pixels that no region covers are {'ignored' if ignore_unlabelled else 'the class background'}.")
 
 
+def _check_turned(image: AnnotatedImage, colour: Path, upright: Size) -> None:
+    is_turned = image.size == read_colour(colour)[0].shape[:2]
+    if not (is_turned and image.drawn_upright):
+        advice = "Use the image that was annotated."
+        if is_turned:
+            advice = "Its EXIF tag turns it, and the tool may have shown it either way. If unturned, remove the tag."
+        raise InputError(
+            f"{image.source} was drawn on {format_size(image.size or ())} pixels, but {image.image} is "
+            f"{format_size(upright)} when upright. {advice}"
+        )
+
+
 def _named(images: Sequence[AnnotatedImage]) -> dict[str, AnnotatedImage]:
     """By the image's path under the folder that holds them all, so no name can lead out of the dataset."""
-    paths = [Path(os.path.abspath(image.image)) for image in images]  # noqa: PTH100
+    paths = [absolute(image.image) for image in images]
     top = os.path.commonpath([path.parent for path in paths])
     named: dict[str, AnnotatedImage] = {}
     for image, path in zip(images, paths, strict=True):
@@ -144,17 +149,3 @@ def _named(images: Sequence[AnnotatedImage]) -> dict[str, AnnotatedImage]:
             )
         named[name] = image
     return named
-
-
-def _depth_for(names: Sequence[str], folder: Path) -> dict[str, Path]:
-    """By path or, where only one side has subfolders, by a file name that stands once on each side."""
-    files = find_files(folder, NUMBER_SUFFIXES)
-    paired = pair(names, files)
-    ours, theirs = _by_unique_stem(names), _by_unique_stem(list(files))
-    by_stem = pair(ours, {stem: files[name] for stem, name in theirs.items()})
-    return {ours[stem]: file for stem, file in by_stem.items()} | paired
-
-
-def _by_unique_stem(names: Sequence[str]) -> dict[str, str]:
-    counts = Counter(PurePosixPath(name).name for name in names)
-    return {stem: name for name in names if counts[stem := PurePosixPath(name).name] == 1}

@@ -4,10 +4,11 @@ from pathlib import Path
 
 from dformerpp.data.depth import DepthUnit, parse_unit
 from dformerpp.errors import InputError, unknown
-from dformerpp.files import StrPath
-from dformerpp.preparation.annotated import find_depth_folder, write_dataset
+from dformerpp.files import StrPath, claimed
+from dformerpp.preparation.annotated import write_dataset
 from dformerpp.preparation.benchmarks import BENCHMARKS
 from dformerpp.preparation.coco import read_coco
+from dformerpp.preparation.depth_tree import DepthTree
 from dformerpp.preparation.downloads import write_benchmark
 from dformerpp.preparation.labelme import read_labelme
 from dformerpp.preparation.writer import DatasetWriter
@@ -40,21 +41,20 @@ def prepare(
         raise InputError(unknown("format", name, TOOLS | BENCHMARKS))
     if not (source := Path(source)).exists():
         raise InputError(f"{source} does not exist. Check the path.")
-    writer = DatasetWriter(Path(out), f"{name} {source.resolve()}")
-    if name in BENCHMARKS:
-        if depth or depth_unit or ignore_unlabelled:
-            raise InputError(f"{name} has its own depth and classes. Leave out the options that are for annotations.")
-        benchmark = BENCHMARKS[name](source if source.is_dir() else source.parent)
-        write_benchmark(benchmark, writer, skip_missing=skip_missing)
-        return Path(out)
+    if name in BENCHMARKS and (depth or depth_unit or ignore_unlabelled):
+        raise InputError(f"{name} has its own depth and classes. Leave out the options that are for annotations.")
     if depth_unit is not None:
         parse_unit(depth_unit)
-    depth_folder = find_depth_folder(source, None if depth is None else Path(depth))
-    if Path(out).resolve().is_relative_to(depth_folder.resolve()):
-        raise InputError(
-            f"{out} lies in the depth folder, where its files would be taken for depth. Use another --out."
-        )
-    writer.start_afresh()
-    annotations = TOOLS[name](source, depth_folder)
-    write_dataset(annotations, writer, depth_folder, depth_unit, ignore_unlabelled=ignore_unlabelled)
-    return Path(out)
+    with claimed(out := Path(out)):
+        writer = DatasetWriter(out, f"{name} {source.resolve()}")
+        if name in BENCHMARKS:
+            benchmark = BENCHMARKS[name](source if source.is_dir() else source.parent)
+            write_benchmark(benchmark, writer, skip_missing=skip_missing)
+            return out
+        tree = DepthTree.find(source, None if depth is None else Path(depth))
+        if any(out.resolve().is_relative_to(folder.resolve()) for folder in tree.folders):
+            raise InputError(
+                f"{out} lies in the depth folder, where its files would be taken for depth. Use another --out."
+            )
+        write_dataset(TOOLS[name](source, tree), writer, tree, depth_unit, ignore_unlabelled=ignore_unlabelled)
+    return out

@@ -8,49 +8,59 @@ from functools import partial
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+import cv2
 import numpy as np
 import pycocotools.mask
 
 from dformerpp.data.findings import Findings
-from dformerpp.data.images import IMAGE_SUFFIXES
+from dformerpp.data.images import Size
 from dformerpp.data.labels import LARGEST_VALUE
+from dformerpp.data.layouts import role_of_folder
 from dformerpp.data.pairing import normal_name, walk
+from dformerpp.data.splits import SPLIT_WORDS
 from dformerpp.errors import InputError, listing
-from dformerpp.preparation.annotated import BACKGROUND, AnnotatedImage, Annotations, class_name, read_json, understood
+from dformerpp.preparation.annotated import (
+    BACKGROUND,
+    AnnotatedImage,
+    Annotations,
+    class_name,
+    read_annotation,
+    understood,
+)
+from dformerpp.preparation.depth_tree import DepthTree
 
-SPLIT_WORDS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 # The library allocates in proportion to an outline's length.
 FARTHEST_POINT_IN_SIDES = 4
 
 
-def read_coco(source: Path, depth_folder: Path) -> Annotations:
+def read_coco(source: Path, depth: DepthTree) -> Annotations:
     files = [source / path for path in walk(source, {".json"})] if source.is_dir() else [source]
-    exports = {file: stored for file in files if isinstance(stored := read_json(file), dict) and "categories" in stored}
+    exports = {
+        file: stored for file in files if isinstance(stored := read_annotation(file), dict) and "categories" in stored
+    }
     if not exports:
         raise InputError(f"{source} holds no COCO file, with images, annotations and categories. Check the path.")
     values, findings = _class_values(exports), Findings()
-    pictures = _Pictures(source if source.is_dir() else source.parent, depth_folder)
+    pictures = _Pictures(source if source.is_dir() else source.parent, depth)
     images, empty = [], []
     for file, stored in exports.items():
         with understood(file, "COCO"):
-            names = {category["id"]: class_name(category["name"]) for category in stored["categories"]}
+            names = {category["id"]: category["name"] for category in stored["categories"]}
             regions: dict[Any, list[tuple[int, Any]]] = {entry["id"]: [] for entry in stored["images"]}
             if len(regions) < len(stored["images"]):
                 raise ValueError("two images have the same id")
             for region in stored["annotations"]:
-                if not region.get("segmentation"):
-                    raise InputError(
-                        f"{file} has a box without an outline (annotation {region.get('id')}), whose pixels would "
-                        "become background. Export the annotations with their polygons or masks."
-                    )
-                regions[region["image_id"]].append((values[names[region["category_id"]]], region["segmentation"]))
+                regions[region["image_id"]].append((values[class_name(names[region["category_id"]])], _outline(region)))
+            if not any(region.get("segmentation") for region in stored["annotations"]) and stored["annotations"]:
+                findings.warn(f"{file} holds only boxes, so every object is labelled as its whole box.")
+            upright = _is_from_label_studio(file, stored)
             split = _split_of(file) if len(exports) > 1 else None
             for entry in stored["images"]:
                 with findings.noting(file):
                     image = pictures.find(entry["file_name"], file)
                     size = (int(entry["height"]), int(entry["width"])) if entry.get("height") else None
-                    paint = partial(_paint, file, regions[entry["id"]])
-                    images.append(AnnotatedImage(file, image, size, paint, split=split))
+                    paint = partial(_paint, file, regions[entry["id"]], size=size)
+                    images.append(AnnotatedImage(file, image, size, paint, split=split, drawn_upright=upright))
                     empty += [image] * (not regions[entry["id"]])
     findings.warn("Nothing is annotated in {files}. If that is not meant, remove those frames.", empty)
     findings.require_none()
@@ -83,41 +93,63 @@ def _split_of(file: Path) -> str:
     return "train"
 
 
+def _outline(region: Mapping[str, Any]) -> Any:
+    """CVAT writes a rectangle as a box without a segmentation, and with its turn in degrees as an attribute."""
+    if region.get("segmentation"):
+        return region["segmentation"]
+    if not region.get("bbox") or region.get("keypoints"):
+        raise ValueError(f"annotation {region.get('id')} has points or a box without an outline, and no area")
+    left, top, width, height = map(float, region["bbox"])
+    turn = float((region.get("attributes") or {}).get("rotation") or 0)
+    return [cv2.boxPoints(((left + width / 2, top + height / 2), (width, height), turn)).ravel().tolist()]
+
+
+def _is_from_label_studio(file: Path, stored: Mapping[str, Any]) -> bool:
+    return file.name == "result.json" or (stored.get("info") or {}).get("contributor") == "Label Studio"
+
+
 class _Pictures:
     """Finds an image by the end of its path: tools write it relative to folders that they do not name."""
 
-    def __init__(self, folder: Path, depth_folder: Path) -> None:
+    def __init__(self, folder: Path, depth: DepthTree) -> None:
         self.folder = folder.resolve().parent if folder.resolve().name.lower() == "annotations" else folder
-        self._by_name: dict[str, list[Path]] = defaultdict(list)
-        depth = depth_folder.resolve()
-        for path in walk(self.folder, IMAGE_SUFFIXES):
-            if not (self.folder.resolve() / path).is_relative_to(depth):
-                self._by_name[normal_name(path.rpartition("/")[2])].append(self.folder / path)
+        self._by_ending: dict[tuple[str, ...], list[Path]] = defaultdict(list)
+        for path in depth.others(self.folder):
+            if "Label" not in map(role_of_folder, path.relative_to(self.folder).parts[:-1]):  # a rendered mask
+                parts = tuple(map(normal_name, path.parts))
+                for start in range(len(parts)):
+                    self._by_ending[parts[start:]].append(path)
+        self._known = {path for paths in self._by_ending.values() for path in paths}
 
     def find(self, file_name: str, export: Path) -> Path:
         parts = PureWindowsPath(normal_name(file_name)).parts
-        if not (found := self._by_name.get(parts[-1])):
+        if (beside := export.parent.joinpath(*parts)) in self._known:
+            return beside
+        endings = (parts[start:] for start in range(len(parts)))
+        if not (found := next(filter(None, map(self._by_ending.get, endings)), None)):
             raise InputError(f"{export} names the image {file_name}, which is not under {self.folder}. Put it there.")
-
-        def fit(path: Path) -> tuple[int, bool, bool]:
-            shared = max(n for n in range(len(parts) + 1) if not n or path.parts[-n:] == parts[-n:])
-            return shared, path.parent == export.parent, _split_of(path.parent) == _split_of(export)
-
-        if len(best := [path for path in found if fit(path) == max(map(fit, found))]) > 1:
+        fits = [(path.parent == export.parent, _split_of(path.parent) == _split_of(export)) for path in found]
+        best_fit = max(fits)
+        if len(best := [path for path, fit in zip(found, fits, strict=True) if fit == best_fit]) > 1:
             raise InputError(f"{export} names the image {file_name}, which could be {listing(best)}. Keep one there.")
         return best[0]
 
 
-def _paint(file: Path, regions: Sequence[tuple[int, Any]], labels: np.ndarray) -> None:
-    """COCO has no order, so smaller regions lie on top: a cup is not lost under its table."""
+def _paint(file: Path, regions: Sequence[tuple[int, Any]], labels: np.ndarray, size: Size | None = None) -> None:
+    """COCO has no order, so smaller regions lie on top: a cup is not lost under its table.
+
+    Label Studio draws on the upright image, in shares of its sides, and exports them times the `size` as stored.
+    """
+    height, width = labels.shape
+    scale = np.divide(labels.shape, size or labels.shape)[::-1]
     with understood(file, "COCO"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "__array__ implementation")  # the library's, under NumPy 2
-        encoded = [(value, _run_lengths(segmentation, *labels.shape)) for value, segmentation in regions]
+        encoded = [(value, _run_lengths(segmentation, height, width, scale)) for value, segmentation in regions]
         for value, runs in sorted(encoded, key=lambda region: -int(pycocotools.mask.area(region[1]))):
             labels[pycocotools.mask.decode(runs).view(bool)] = value
 
 
-def _run_lengths(segmentation: Any, height: int, width: int) -> Any:
+def _run_lengths(segmentation: Any, height: int, width: int, scale: np.ndarray) -> Any:
     if isinstance(segmentation, dict):
         if list(segmentation["size"]) != [height, width]:
             raise ValueError(f"a mask has the size {segmentation['size']}, and its image {[height, width]}")
@@ -127,7 +159,8 @@ def _run_lengths(segmentation: Any, height: int, width: int) -> Any:
         if sum(counts) != height * width or min(counts) < 0:
             raise ValueError("the runs of a mask do not add up to its size")
         return pycocotools.mask.frPyObjects({"size": [height, width], "counts": counts}, height, width)
-    outlines = [np.ravel(each) for each in (segmentation if isinstance(segmentation[0], list) else [segmentation])]
+    polygons = segmentation if isinstance(segmentation[0], list) else [segmentation]
+    outlines = [(np.array(each, float).reshape(-1, 2) * scale).ravel() for each in polygons]
     if not all((np.abs(outline) < FARTHEST_POINT_IN_SIDES * max(height, width)).all() for outline in outlines):
         raise ValueError("a point lies far outside the image")
     # The library would take two points for a box. They enclose nothing.

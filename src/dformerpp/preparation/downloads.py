@@ -120,6 +120,7 @@ def write_benchmark(benchmark: Benchmark, writer: DatasetWriter, *, skip_missing
                     pixels = part.make(*part.arguments)
                 writer.save(role, frame.name, pixels)
 
+    writer.begin((file for frame in frames for file in frame.files()), resume=True)
     writer.convert(frames, write, SourceFrame.files)
     counts = Counter(frame.split for frame in frames)
     writer.finish(benchmark.description, {split: [f.name for f in frames if f.split == split] for split in counts})

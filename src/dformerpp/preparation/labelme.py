@@ -13,17 +13,27 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from dformerpp.data.findings import Findings
-from dformerpp.data.images import IMAGE_SUFFIXES, check_size
+from dformerpp.data.images import IMAGE_SUFFIXES, check_size, opened
 from dformerpp.data.pairing import natural_order, walk
 from dformerpp.errors import InputError
-from dformerpp.preparation.annotated import BACKGROUND, AnnotatedImage, Annotations, class_name, read_json, understood
+from dformerpp.preparation.annotated import (
+    BACKGROUND,
+    AnnotatedImage,
+    Annotations,
+    class_name,
+    read_annotation,
+    understood,
+)
+from dformerpp.preparation.depth_tree import DepthTree, absolute
 
-AREAS = ("polygon", "rectangle", "oriented_rectangle", "circle", "mask")
+AREAS = ("polygon", "rectangle", "oriented_rectangle", "rotation", "quadrilateral", "circle", "mask")
+LINES = ("point", "points", "line", "linestrip")
+MOST_MASK_COLOURS = 64
 BACKGROUND_NAMES, IGNORED_NAME = ("_background_", "background"), "__ignore__"
 FARTHEST_POINT = 1_000_000
 
 
-def read_labelme(source: Path, depth_folder: Path) -> Annotations:
+def read_labelme(source: Path, depth: DepthTree) -> Annotations:
     files = [source / path for path in walk(source, {".json"})] if source.is_dir() else [source]
     findings, spellings, images = Findings(), Counter[str](), []
     values: dict[str, int] = {}  # filled once every file is read, and before any is painted
@@ -31,7 +41,7 @@ def read_labelme(source: Path, depth_folder: Path) -> Annotations:
     for file in files:
         try:
             with understood(file, "LabelMe"):
-                if not isinstance(stored := read_json(file), dict) or not {"shapes", "imagePath"} & stored.keys():
+                if not isinstance(stored := read_annotation(file), dict) or not {"shapes", "imagePath"} & stored.keys():
                     continue  # say, the camera's calibration
                 shapes = [shape for shape in stored["shapes"] if _kind(shape) in AREAS]
                 without_area += [file] * (len(shapes) < len(stored["shapes"]))
@@ -41,12 +51,11 @@ def read_labelme(source: Path, depth_folder: Path) -> Annotations:
             findings.frame_fault(error, [file])
     findings.warn("Points and lines have no area, so they are left out of {files}.", without_area)
     if source.is_dir() and images:
-        used, depth = {image.image.resolve() for image in images}, depth_folder.resolve()
-        beside = {image.image.parent for image in images}
-        others = (source / path for path in walk(source, IMAGE_SUFFIXES))
+        used = {absolute(image.image) for image in images}
+        beside = {path.parent for path in used}
         findings.warn(
             "There is no annotation for {files}, so that is left out.",
-            (file for file in others if file.parent in beside and file.resolve() not in used and file.parent != depth),
+            (file for file in depth.others(source) if absolute(file).parent in beside and absolute(file) not in used),
         )
     findings.require_none()
     if not spellings:
@@ -62,15 +71,14 @@ def read_labelme(source: Path, depth_folder: Path) -> Annotations:
 
 
 def _kind(shape: Mapping[str, Any]) -> str:
-    return shape.get("shape_type") or "polygon"
+    if (kind := shape.get("shape_type") or "polygon") not in AREAS + LINES:
+        raise ValueError(f"the shape {kind!r} is unknown, and its pixels would become background")
+    return kind
 
 
 def _image(file: Path, stored: Mapping[str, Any], values: Mapping[str, int]) -> AnnotatedImage:
     named = PureWindowsPath(stored["imagePath"])
-    # A pair of files is often renamed or moved together, and then imagePath names another frame, or none.
-    twins = (file.with_suffix(suffix) for suffix in (named.suffix, *sorted(IMAGE_SUFFIXES)))
-    places = (*twins, file.parent / named.as_posix(), file.parent / named.name)
-    image = next((place for place in places if place.suffix.lower() in IMAGE_SUFFIXES and place.is_file()), None)
+    image = _image_file(file, named)
     if not image and not stored.get("imageData"):
         raise InputError(f"{file} is of an image that is missing, {named}. Put the image beside it.")
     size = (int(stored["imageHeight"]), int(stored["imageWidth"])) if stored.get("imageHeight") else None
@@ -78,9 +86,30 @@ def _image(file: Path, stored: Mapping[str, Any], values: Mapping[str, int]) -> 
     return AnnotatedImage(file, image or file.with_suffix(named.suffix), size, partial(_paint, file, values), embedded)
 
 
+def _image_file(file: Path, named: PureWindowsPath) -> Path | None:
+    """What imagePath names. But a pair of files is often moved or renamed together, and then it is the twin."""
+
+    def first(*places: Path) -> Path | None:
+        return next((place for place in places if place.suffix.lower() in IMAGE_SUFFIXES and place.is_file()), None)
+
+    exact = first(file.parent / named.as_posix())
+    # An image with an annotation of its own name is another frame's.
+    if exact and (exact.stem == file.stem or not file.with_name(f"{exact.stem}.json").exists()):
+        return exact
+    suffixes = named.suffix, *sorted(IMAGE_SUFFIXES)
+    nearby = filter(first, (*(file.with_suffix(suffix) for suffix in suffixes), file.parent / named.name))
+    return next((place for place in nearby if not _is_mask(place)), exact)
+
+
+def _is_mask(path: Path) -> bool:
+    """Tools render the labels beside the annotation, under its name. A photograph has many colours."""
+    with opened(path) as image:
+        return image.mode in ("1", "P") or len(image.convert("RGB").getcolors(MOST_MASK_COLOURS) or ()) > 1
+
+
 def _embedded(file: Path) -> bytes:
     with understood(file, "LabelMe"):
-        return base64.b64decode(read_json(file)["imageData"])
+        return base64.b64decode(read_annotation(file)["imageData"])
 
 
 def _paint(file: Path, values: Mapping[str, int], labels: np.ndarray) -> None:
@@ -88,22 +117,31 @@ def _paint(file: Path, values: Mapping[str, int], labels: np.ndarray) -> None:
     canvas = Image.fromarray(labels.astype(np.int32))
     pen = ImageDraw.Draw(canvas)
     with understood(file, "LabelMe"):
-        for shape in read_json(file)["shapes"]:
+        for shape in read_annotation(file)["shapes"]:
             if (kind := _kind(shape)) not in AREAS:
                 continue
             value, points = values[class_name(shape["label"]).casefold()], np.array(shape["points"], float)
             if not (np.abs(points) < FARTHEST_POINT).all():
                 raise ValueError("a point lies far outside the image")
             if kind == "mask":
-                pen.bitmap(tuple(points.min(0).astype(int).tolist()), _bitmap(shape["mask"], file), value)
+                pen.bitmap(tuple(points.min(0).round().astype(int).tolist()), _bitmap(shape["mask"], file), value)
             elif kind == "circle":
-                radius = math.dist(*points)
-                pen.ellipse([*(points[0] - radius), *(points[0] + radius)], value, value)
+                _draw_circle(pen, labels.shape, points[0], math.dist(*points), value)
             elif kind == "rectangle":
                 pen.rectangle([*points.min(0), *points.max(0)], value, value)
             else:
                 pen.polygon([(x, y) for x, y in points.tolist()], value, value)
     labels[:] = canvas
+
+
+def _draw_circle(
+    pen: ImageDraw.ImageDraw, size: tuple[int, ...], centre: np.ndarray, radius: float, value: int
+) -> None:
+    if radius <= 2 * max(size):
+        pen.ellipse([*(centre - radius), *(centre + radius)], value, value)
+    else:  # Pillow would walk its whole outline
+        rows, columns = np.ogrid[: size[0], : size[1]]
+        pen.bitmap((0, 0), Image.fromarray(np.hypot(columns - centre[0], rows - centre[1]) <= radius), value)
 
 
 def _bitmap(encoded: str, file: Path) -> Image.Image:

@@ -9,7 +9,7 @@ from dformerpp.data.depth import DepthUnit, parse_unit
 from dformerpp.errors import InputError, unknown
 from dformerpp.files import StrPath
 from dformerpp.training.job import Job, TrainingResult
-from dformerpp.training.tasks import Classify, Distill, Segment
+from dformerpp.training.tasks import Classify, Distill, Segment, Task
 
 
 def train(
@@ -29,7 +29,8 @@ def train(
 
     Args:
         model: one of `list_models()`. By default that of `init`, else dformerpp-dino-small.
-        init: weights to start from, or "none". By default the model's bundled weights, if it has any.
+        init: weights to start from, or "none". By default the model's bundled weights, if it has any and
+            they know most of the dataset's classes.
         teacher: weights with the dataset's classes, whose predictions the model learns beside the labels.
         recipe: the name of a recipe, or a YAML file of settings.
         settings: overrides of the recipe, such as `{"steps": 2000, "size": "240x320"}`.
@@ -40,7 +41,8 @@ def train(
         Interrupted: after Ctrl-C or SIGTERM, once the state is saved.
     """
     job = Job(Path(out), recipe, settings, device, devices, resume, model=model, init=init, teacher=teacher)
-    return job.run(Segment(Path(dataset), Dataset(dataset, needs_depth=False)))
+    with job.opened():
+        return job.run(Segment(Path(dataset), Dataset(dataset, needs_depth=False)))
 
 
 def pretrain(
@@ -70,14 +72,18 @@ def pretrain(
         teacher: for "distill": "dinov2-small" (the default) or "dinov2-base".
     """
     job = Job(Path(out), recipe, settings, device, devices, resume, model=model, init=init, teacher=teacher)
-    objective = objective or job.known_objective() or Classify.objective
-    if objective == Classify.objective:
+    with job.opened():
+        return job.run(_pretraining_task(Path(data), objective or job.known_objective(), depth, depth_unit))
+
+
+def _pretraining_task(data: Path, objective: str | None, depth: StrPath | None, depth_unit: DepthUnit | None) -> Task:
+    if (objective or Classify.objective) == Classify.objective:
         unit = None if depth_unit is None else parse_unit(depth_unit)
-        return job.run(Classify(Path(data), None if depth is None else Path(depth), unit))
+        return Classify(data, None if depth is None else Path(depth), unit)
     if objective == Segment.objective:
         raise InputError("Segmentation is the work of `train`, whose run is usable as --init too. Use that command.")
     if objective != Distill.objective:
-        raise InputError(unknown("objective", objective, [Classify.objective, Distill.objective]))
+        raise InputError(unknown("objective", str(objective), [Classify.objective, Distill.objective]))
     if depth is not None or depth_unit is not None:
         raise InputError("Distillation takes depth from the dataset's Depth/ and dataset.yaml. Leave out --depth.")
-    return job.run(Distill(Path(data), Dataset(data, needs_depth=False, labelled=False)))
+    return Distill(data, Dataset(data, needs_depth=False, labelled=False))

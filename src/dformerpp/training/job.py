@@ -1,7 +1,7 @@
 """Starting or resuming a run of any task, in one process or several."""
 
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Any
 from lightning_fabric import Fabric
 
 from dformerpp.console import log
-from dformerpp.devices import check_precision, pick_device
+from dformerpp.devices import check_precision, own_random_numbers, pick_device
 from dformerpp.errors import InputError, Interrupted, listing
 from dformerpp.evaluation.metrics import Scores
 from dformerpp.files import StrPath, is_vacant
@@ -19,6 +19,8 @@ from dformerpp.training.loop import Loop
 from dformerpp.training.run import Run, State
 from dformerpp.training.settings import FREE_ON_RESUME, Settings, foreign_settings, given, overlay, read_recipe
 from dformerpp.training.tasks import Task
+from dformerpp.weights.format import CONFIG
+from dformerpp.weights.sources import BEST, LAST
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,9 @@ class TrainingResult:
     """Of a segmenter's kept weights on the validation frames, if there were any."""
     metrics: dict[str, float]
     """The last row of metrics.csv."""
+
+    def __fspath__(self) -> str:
+        return str(self.run)
 
 
 class Job:
@@ -49,11 +54,19 @@ class Job:
         self.overrides = given(Settings.parse({**(settings or {}), **options}, "Settings"))
         self.folder, self.device, self.recipe = Run(out), pick_device(device), read_recipe(recipe)
         self.devices, self.processes = devices, process_count(devices, self.device)
-        if self.folder.state_file.exists() and not resume:
-            raise InputError(f"{out} already holds a run. Continue it with --resume, or choose another --out.")
-        if not self.folder.state_file.exists() and not is_vacant(out):
-            raise InputError(f"{out} holds files and no run. Choose an empty or new folder as --out.")
-        self.stored = self.folder.load() if self.folder.state_file.exists() else None
+        self.resume = resume
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """Claims the run folder, and only then looks at it. The other methods are for inside this block."""
+        out = self.folder.folder
+        with self.folder.claimed(), own_random_numbers():
+            if self.folder.state_file.exists() and not self.resume:
+                raise InputError(f"{out} already holds a run. Continue it with --resume, or choose another --out.")
+            if not self.folder.state_file.exists() and not is_vacant(out):
+                raise InputError(f"{out} holds files and no run. Choose an empty or new folder as --out.")
+            self.stored = self.folder.load() if self.folder.state_file.exists() else None
+            yield
 
     def known_objective(self) -> str | None:
         return self.stored.plan.objective if self.stored else self.recipe.objective
@@ -105,17 +118,20 @@ class Job:
                 f"The frames or classes in {task.root} are not those that {folder} was started with. "
                 f"Restore them, or start a new run with --init {folder}."
             )
-        state.plan = plan.model_copy(update={"settings": stored.model_copy(update=changed)})
+        state.plan = task.completed(plan).model_copy(update={"settings": stored.model_copy(update=changed)})
         return state
 
 
 def _work(task: Task, run: Run, state: State, fabric: Fabric) -> TrainingResult | None:
     """The work of one process. None means that it was told to stop."""
-    with run.claimed() if fabric.is_global_zero else nullcontext():
-        fabric.barrier()  # every process has looked at the folder before any writes to it
-        if fabric.is_global_zero:
-            run.save(state)
+    fabric.barrier()  # every process has looked at the folder before any writes to it
+    if fabric.is_global_zero:
+        run.save(state)
+        for kept in (run.folder / name for name in (BEST, LAST)):
+            if (kept / CONFIG).exists():  # resuming may have completed the description
+                state.plan.config.save(kept)
+    with own_random_numbers(fabric.device):
         if not Loop(fabric, *task.build(state, fabric), run, state).train():
             return None
-        scores = task.report(run, state, fabric.device) if fabric.is_global_zero else None
-        return TrainingResult(run.folder, scores, state.history[-1])
+    scores = task.report(run, state, fabric.device) if fabric.is_global_zero else None
+    return TrainingResult(run.folder, scores, state.history[-1])

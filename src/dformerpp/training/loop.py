@@ -1,26 +1,26 @@
 """The training loop, for any objective, device and number of processes."""
 
+import copy
 import math
-import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from dataclasses import replace
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 import torch
 from lightning_fabric import Fabric
 from lightning_fabric.loggers import TensorBoardLogger
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset
 
 from dformerpp.console import log, progress
-from dformerpp.devices import TRAINING_MEGABYTES, keep_freed_memory, tensor_float32
-from dformerpp.errors import InputError
+from dformerpp.devices import TRAINING_MEGABYTES, keep_freed_memory, seed_random_numbers, tensor_float32
+from dformerpp.errors import InputError, listing
 from dformerpp.processes import on_stop_signal, summed
+from dformerpp.training.loading import SampleSource, batches, loader_workers
 from dformerpp.training.objectives import Objective
 from dformerpp.training.optimizers import create_optimizer, learning_rate
-from dformerpp.training.plan import loader_workers
 from dformerpp.training.run import Run, State
 from dformerpp.training.samples import MODEL_STREAM
 from dformerpp.weights.format import Weights
@@ -30,13 +30,13 @@ LOGGED_POINTS = 200
 
 
 class Loop:
-    def __init__(self, fabric: Fabric, objective: Objective, samples: Dataset[Any], run: Run, state: State) -> None:
+    def __init__(self, fabric: Fabric, objective: Objective, samples: SampleSource, run: Run, state: State) -> None:
         self.fabric, self.objective, self.samples, self.run, self.state = fabric, objective, samples, run, state
         self.plan, self.settings = state.plan, state.plan.settings
         if fabric.device.type == "cpu":
             keep_freed_memory(TRAINING_MEGABYTES)
         if fabric.world_size > 1 and fabric.device.type == "cuda":
-            nn.SyncBatchNorm.convert_sync_batchnorm(objective)
+            synchronise_batch_norms(objective)
         objective.model.load_state_dict(objective.model.state_dict() | dict(state.model))
         optimizer = create_optimizer(objective.to(fabric.device).model, self.settings)
         if state.optimizer:
@@ -47,6 +47,7 @@ class Loop:
         self.average = {key: value.to(fabric.device, copy=True) for key, value in average.items()}
         self.stop_requested = False
         self.saved_at = time.monotonic()
+        self.unsaved: dict[str, Weights] = {}
 
     def train(self) -> bool:
         """Trains to the last step and returns True, or saves at a signal to stop and returns False."""
@@ -57,8 +58,9 @@ class Loop:
             on_stop_signal(lambda _: setattr(self, "stop_requested", True)),
             tensor_float32(self.fabric.device, allowed=True),
             progress("Training", steps, state.step) as advance,
+            closing(self._batches()) as loader,
         ):
-            for batch in self._batches():
+            for batch in loader:
                 lr = learning_rate(self.settings, state.step)
                 state.unlogged_losses.append(self._update(batch, lr))
                 state.step += 1
@@ -78,30 +80,25 @@ class Loop:
                 if stopping:
                     break
         board.finalize("")
+        self._rescue_weights()
         return state.step == steps
 
     def _is_due(self, times: int) -> bool:
         """True at `times` evenly spaced steps, the last step among them."""
         return self.state.step * times // self.plan.steps > (self.state.step - 1) * times // self.plan.steps
 
-    def _batches(self) -> Iterator[Sequence[Tensor]]:
+    def _batches(self) -> Generator[list[Tensor], None, None]:
         size, fabric = self.settings.batch_size, self.fabric
         positions = (
             list(range(step * size + fabric.global_rank, (step + 1) * size, fabric.world_size))
             for step in range(self.state.step, self.plan.steps)
         )
-        yield from DataLoader(
-            self.samples,
-            batch_sampler=positions,
-            num_workers=loader_workers(self.settings, fabric.device),
-            pin_memory=fabric.device.type == "cuda",
-            worker_init_fn=_leave_process_group,
-        )
+        return batches(self.samples, positions, loader_workers(self.settings, fabric.device), fabric.device)
 
     def _update(self, batch: Sequence[Tensor], lr: float) -> float:
         fabric, settings = self.fabric, self.settings
         seeds = np.random.SeedSequence([settings.seed, MODEL_STREAM, self.state.step, fabric.global_rank])
-        torch.manual_seed(int(seeds.generate_state(1)[0]))
+        seed_random_numbers(int(seeds.generate_state(1)[0]), fabric.device)
         terms = max(summed([self.objective.terms(*batch)], fabric)[0], 1)
         parts = list(zip(*(tensor.tensor_split(settings.accumulate) for tensor in batch), strict=True))
         total = torch.zeros((), device=fabric.device)
@@ -161,14 +158,34 @@ class Loop:
             if self.state.best is None or value > self.state.best:
                 self.state.best = value
                 if self.settings.keep == "best" and self.fabric.is_global_zero:
-                    weights.save(self.run.folder / BEST)
+                    self._write_weights({BEST: weights})
         return metrics
+
+    def _write_weights(self, new: dict[str, Weights]) -> None:
+        """On Windows, a file that another program has open cannot be replaced. It is tried again at every save."""
+        for name, weights in (self.unsaved | new).items():
+            try:
+                weights.save(self.run.folder / name)
+                self.unsaved.pop(name, None)
+            except PermissionError as error:
+                if name not in self.unsaved:
+                    log.warning(f"{error.filename} cannot be replaced now. Close the program that has it open.")
+                self.unsaved[name] = replace(weights, tensors=copy.deepcopy(weights.tensors))
+
+    def _rescue_weights(self) -> None:
+        for name, weights in self.unsaved.items():
+            weights.save(self.run.folder / f"{name}-new")
+        if self.unsaved:
+            raise InputError(
+                f"{listing(self.unsaved)} in {self.run.folder} stayed in use, and so holds older weights. The new "
+                f"ones are whole, in {listing(f'{name}-new' for name in self.unsaved)}. Put them in its place."
+            )
 
     def _save(self) -> None:
         if self.fabric.is_global_zero:
             # The state goes last. A crash before it only makes the resumed run write the same weights again.
             weights = self._weights()
-            weights.save(self.run.folder / LAST)
+            self._write_weights({LAST: weights})
             self.state.model, self.state.average = (
                 (self._tensors(), weights.tensors) if self.average else (weights.tensors, {})
             )
@@ -179,16 +196,17 @@ class Loop:
         self.saved_at = time.monotonic()
 
 
-def seconds_a_step(objective: Objective, samples: Dataset[Any], positions: Sequence[int]) -> float:
+def synchronise_batch_norms(model: nn.Module) -> None:
+    """PyTorch's own conversion would drop the activation that timm's layers have inside them."""
+    from timm.layers import convert_sync_batchnorm  # takes seconds
+
+    convert_sync_batchnorm(model)
+
+
+def seconds_a_step(objective: Objective, samples: SampleSource, positions: Sequence[int]) -> float:
     """Times a step without its update. The first of two tries pays for what happens only once."""
     for _ in range(2):
         started = time.monotonic()
-        objective(*next(iter(DataLoader(samples, batch_sampler=[list(positions)])))).backward()
+        objective(*next(batches(samples, [positions]))).backward()
     objective.zero_grad()
     return time.monotonic() - started
-
-
-def _leave_process_group(_worker: int) -> None:
-    # Ctrl-C goes to the whole group, and a loader worker that died of it would stop the run from saving.
-    if hasattr(os, "setpgrp"):
-        os.setpgrp()

@@ -8,10 +8,9 @@ import torch
 import torch.nn.functional as F
 from lightning_fabric import Fabric
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset
 
 from dformerpp.console import progress
-from dformerpp.data.dataset import Dataset as DatasetFolder
+from dformerpp.data.dataset import Dataset
 from dformerpp.data.labels import IGNORED
 from dformerpp.evaluation.scoring import score
 from dformerpp.inference.segmenter import Segmenter
@@ -19,9 +18,10 @@ from dformerpp.inference.token_cache import TokenCache
 from dformerpp.models import SegmentationModel
 from dformerpp.models.dino import DinoDFormerPP
 from dformerpp.processes import summed
+from dformerpp.training.loading import SampleSource, batches, loader_workers
 from dformerpp.training.losses import segmentation_loss, teaching_loss
 from dformerpp.training.photo_samples import UNREADABLE, CentreCrops
-from dformerpp.training.plan import Plan, loader_workers
+from dformerpp.training.plan import Plan
 from dformerpp.training.samples import Samples
 from dformerpp.training.teachers import Teacher
 from dformerpp.weights.format import Weights
@@ -55,7 +55,7 @@ class Segmentation(Objective):
     def __init__(
         self,
         model: SegmentationModel,
-        dataset: DatasetFolder,
+        dataset: Dataset,
         plan: Plan,
         cache: TokenCache | None,
         teacher: Teacher | None = None,
@@ -84,8 +84,12 @@ class Segmentation(Objective):
         )
         if self.teacher is None:
             return loss
-        targets = self.teacher.targets([self.plan.train[index] for index in frames.tolist()], views, logits.shape[2:])
-        taught = teaching_loss(logits, *targets) * (labels != IGNORED).sum((1, 2))
+        names = [self.plan.train[index] for index in frames.tolist()]
+        targets, seen = self.teacher.targets(names, views, logits.shape[2:])
+        if self.plan.mirrored:
+            is_flipped = views[:, 0, 0, None, None, None] < 0
+            targets = torch.where(is_flipped, targets[:, list(self.plan.mirrored)], targets)
+        taught = teaching_loss(logits, targets, seen) * (labels != IGNORED).sum((1, 2))
         return loss.lerp(taught.sum(), self.settings.teacher_share)
 
     def terms(self, *batch: Tensor) -> int:
@@ -105,7 +109,7 @@ class _Pretraining(Objective):
 
     METRICS: ClassVar[tuple[str, ...]]
 
-    def __init__(self, model: nn.Module, plan: Plan, held_out: Dataset[Batch], count: int) -> None:
+    def __init__(self, model: nn.Module, plan: Plan, held_out: SampleSource, count: int) -> None:
         super().__init__(model, plan)
         self.held_out, self.count = held_out, count
 
@@ -120,12 +124,10 @@ class _Pretraining(Objective):
         model = copy.deepcopy(self.model).eval()
         model.load_state_dict(weights.tensors)
         mine = torch.arange(self.count)[fabric.global_rank :: fabric.world_size].split(VALIDATION_BATCH)
-        batches = [batch.tolist() for batch in mine if len(batch)]
-        loader = DataLoader(
-            self.held_out, batch_sampler=batches, num_workers=loader_workers(self.settings, fabric.device)
-        )
+        positions = [batch.tolist() for batch in mine if len(batch)]
+        loader = batches(self.held_out, positions, loader_workers(self.settings, fabric.device), fabric.device)
         totals = [0.0] * (1 + len(self.METRICS))
-        with fabric.autocast(), progress("Validating", len(batches)) as advance:
+        with fabric.autocast(), progress("Validating", len(positions)) as advance:
             for batch in loader:
                 sums = self._judge(model, *(tensor.to(fabric.device) for tensor in batch))
                 totals = [total + float(part) for total, part in zip(totals, sums, strict=True)]

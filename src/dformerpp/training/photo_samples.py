@@ -15,7 +15,8 @@ from dformerpp.data.depth import Depth
 from dformerpp.data.photos import Photos
 from dformerpp.errors import InputError
 from dformerpp.models import Preprocessor
-from dformerpp.training.samples import MIXING_STREAM, VIEW_STREAM, Order, side_by_side
+from dformerpp.training.loading import Mapper, SampleSource, side_by_side
+from dformerpp.training.samples import MIXING_STREAM, VIEW_STREAM, Order
 from dformerpp.training.settings import Settings
 from dformerpp.weights.format import Config
 
@@ -24,7 +25,7 @@ UNREADABLE = -1
 
 
 @dataclass
-class _PhotoDataset(torch.utils.data.Dataset[tuple[Tensor, ...]]):
+class _PhotoDataset(SampleSource):
     photos: Photos
     config: Config
     settings: Settings
@@ -48,14 +49,15 @@ class _PhotoDataset(torch.utils.data.Dataset[tuple[Tensor, ...]]):
 class PhotoSamples(_PhotoDataset):
     """(4, H, W) inputs, two classes, and the first one's share of the image."""
 
-    def __getitems__(self, positions: Sequence[int]) -> list[tuple[Tensor, ...]]:
-        images, classes = zip(*side_by_side(self._sample, positions), strict=True)
+    def __getitems__(self, positions: Sequence[int], mapper: Mapper = side_by_side) -> list[tuple[Tensor, ...]]:
+        images, classes = zip(*mapper(self.__getitem__, positions), strict=True)
         rng = np.random.default_rng([self.settings.seed, MIXING_STREAM, positions[0]])
         share = torch.tensor(mix(images, self.settings.mixup, self.settings.cutmix, rng))
         pairs = zip(classes, reversed(classes), strict=True)
-        return [(image, torch.tensor(pair), share) for image, pair in zip(images, pairs, strict=True)]
+        return [(image, torch.stack(pair), share) for image, pair in zip(images, pairs, strict=True)]
 
-    def _sample(self, position: int) -> tuple[Tensor, int]:
+    def __getitem__(self, position: int) -> tuple[Tensor, ...]:
+        """An image and its class, before the mixing."""
         settings, index = self.settings, self.order.frame_at(position)
         rng = np.random.default_rng([settings.seed, VIEW_STREAM, position])
         for faults in range(1, MOST_FAULTS_IN_A_ROW + 1):
@@ -71,14 +73,11 @@ class PhotoSamples(_PhotoDataset):
         image = self._joined(*augmentation.rand_augment(pair, settings.rand_augment, rng))
         if rng.random() < settings.erasing:
             augmentation.erase(image[:3].numpy(), rng)
-        return image, int(self.photos.classes[index])
+        return image, torch.tensor(self.photos.classes[index])
 
 
 class CentreCrops(_PhotoDataset):
     """(4, H, W) inputs and their classes, for validation."""
-
-    def __getitems__(self, indices: Sequence[int]) -> list[tuple[Tensor, ...]]:
-        return side_by_side(self.__getitem__, indices)
 
     def __getitem__(self, index: int) -> tuple[Tensor, ...]:
         try:

@@ -1,22 +1,22 @@
 """Everything that is decided before a run starts: frames, automatic settings and the weights' description."""
 
 import math
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
 from dformerpp.console import log
 from dformerpp.data.dataset import Dataset
 from dformerpp.data.frames import check_modality, fitted, scaled
 from dformerpp.data.images import Size
-from dformerpp.data.splits import hold_out
-from dformerpp.data.survey import Survey, verify
+from dformerpp.data.mirroring import mirrored_numbers, one_sided
+from dformerpp.devices import seed_random_numbers
 from dformerpp.errors import InputError, listing
+from dformerpp.models import SegmentationModel
 from dformerpp.models.sizes import DINO_MODELS
-from dformerpp.schema import Schema, format_size
+from dformerpp.schema import LARGEST_CROP, Schema, format_size
+from dformerpp.training.frame_choice import choose_frames
 from dformerpp.training.losses import balancing_weights
 from dformerpp.training.samples import steps_per_epoch
 from dformerpp.training.settings import NO_INIT, OWN_SIZE, ObjectiveName, Recipe, Settings
@@ -46,6 +46,8 @@ class Plan(Schema):
     val: tuple[str, ...]
     data_digest: str
     class_weights: tuple[float, ...] | None = None
+    mirrored: tuple[int, ...] | None = None
+    """Each class's number in a flipped view, where left and right are different classes."""
     photos: tuple[int, int] | None = None
     """How many there are to train and to validate on, where they are not named."""
     outputs: int = 0
@@ -77,28 +79,33 @@ class Plan(Schema):
 
 
 def make_plan(
-    dataset: Dataset, recipe: Recipe, overrides: Mapping[str, Any], device: torch.device
+    dataset: Dataset, recipe: Recipe, overrides: Mapping[str, Any], device: torch.device, processes: int = 1
 ) -> tuple[Plan, dict[str, torch.Tensor]]:
     """The plan of a segmentation run, and the tensors to start from."""
-    start = make_start(recipe, overrides, dino_base=_dino_recipe(dataset))
+    start = make_start(recipe, overrides, dino_base=_dino_recipe(dataset), dataset=dataset, processes=processes)
     model, init, settings = start.model, start.init, start.settings
     teacher = _checked_teacher(settings.teacher, dataset) if settings.teacher else None
     if start.variant.inputs != "rgb":
         dataset.require_depth()
-    train, val, survey = choose_frames(dataset, settings)
+    preprocessing = start.preprocessing(raw=dataset.depth_unit == "raw")
+    frames = choose_frames(dataset, settings.holdout, [init, teacher])
+    train, val, survey = frames.train, frames.val, frames.survey
     size, crop = choose_sizes(start, dataset.read(train[0]).size)
     config = Config(
         model=model,
         variant=start.variant,
         reference_size=crop,
         size=size,
-        preprocessing=start.preprocessing(raw=dataset.depth_unit == "raw"),
+        preprocessing=preprocessing,
+        depth_storage=survey.depth.storage(dataset.depth_unit),
+        frame_size=survey.sizes.most_common(1)[0][0],
         labels=dataset.classes,
         # The encoder starts as the public one, unless `init` has tuned it.
         encoder=init.config.encoder if init else ENCODERS.get(model),
     )
-    torch.manual_seed(settings.seed)
+    seed_random_numbers(settings.seed)
     start.initialise(first := config.create_model(), _fresh_parts(init, dataset))
+    _refuse_idle_settings(first, settings)
     if model not in DINO_MODELS or settings.encoder_lr:  # a tuned encoder is stored with the weights
         config = config.model_copy(update={"encoder": None})
 
@@ -107,6 +114,7 @@ def make_plan(
         config,
         device,
         steps=choose_steps(settings, model, len(train), cached=cached),
+        flip=_choose_flip(settings, dataset),
         views=_choose_views(settings, len(train), cached),
         lr=settings.lr or (DINO_RATES if model in DINO_MODELS else USUAL_RATES)[settings.init != NO_INIT],
         keep=settings.keep or ("best" if len(val) >= FEWEST_FRAMES_TO_PICK_BY else "last"),
@@ -114,25 +122,21 @@ def make_plan(
     plan = Plan(
         settings=settings,
         config=config,
-        provenance=provenance_of(dataset, train, val, [init, teacher]),
+        provenance=frames.provenance,
         train=train,
         val=val,
         data_digest=dataset.digest([*train, *val]),
         class_weights=balancing_weights(survey.class_totals(train), settings.balance) if settings.balance else None,
+        mirrored=mirrored_numbers(dataset.classes.names),
     )
     return plan, config.own_tensors(first)
 
 
-def provenance_of(
-    dataset: Dataset, train: Sequence[str], val: Sequence[str], ancestors: Sequence[Weights | None]
-) -> Provenance:
-    inherited = (fingerprint for weights in ancestors if weights for fingerprint in weights.provenance.trained)
-    trained, validated = {*inherited, *map(dataset.fingerprint, train)}, tuple(map(dataset.fingerprint, val))
-    if seen := len(trained.intersection(validated)):
-        log.warning(
-            f"Validation scores will be too high: this run, its --init or its teacher trains on {seen} of those frames."
-        )
-    return Provenance(trained=tuple(sorted(trained)), validated=validated)
+def _refuse_idle_settings(model: SegmentationModel, settings: Settings) -> None:
+    """Before the run folder is written, for it would then hold a run that can never go on."""
+    model.recompute_activations(settings.checkpoint_activations)
+    if settings.freeze_depth and not model.depth_stream():
+        raise InputError(f"freeze_depth finds no part of {settings.model} with `depth` in its name. Leave it out.")
 
 
 def _dino_recipe(dataset: Dataset) -> str:
@@ -153,33 +157,8 @@ def _checked_teacher(source: str, dataset: Dataset) -> Weights:
     return teacher
 
 
-def loader_workers(settings: Settings, device: torch.device) -> int:
-    """On a CPU, loading in the background would only take cores from the model."""
-    if settings.workers is not None:
-        return settings.workers
-    return 0 if device.type != "cuda" else min(8, (os.cpu_count() or 1) // torch.cuda.device_count())
-
-
 def _can_cache_tokens(model: str, settings: Settings, device: torch.device) -> bool:
     return device.type == "cpu" and model in DINO_MODELS and not settings.encoder_lr
-
-
-def choose_frames(dataset: Dataset, settings: Settings) -> tuple[tuple[str, ...], tuple[str, ...], Survey]:
-    """The frames to train and to validate on, all checked."""
-    if not (names := dataset.listed_for_training()):
-        raise InputError(f"{dataset.root} has no frames to train on. List some in train.txt and in no other list.")
-    if leaked := [name for (first, _), shared in dataset.overlaps().items() if first == "train" for name in shared]:
-        log.warning(f"Not training on {listing(leaked)}: val.txt or test.txt names them, as train.txt does.")
-    listed = dataset.splits.get("val", [])
-    survey = verify(dataset, [*names, *listed])
-    val = listed or hold_out({name: survey.class_pixels.get(name, np.ones(1)) for name in names}, settings.holdout)
-    held_out, scored = set(val), set(map(dataset.fingerprint, [*val, *dataset.splits.get("test", [])]))
-    train = [name for name in names if name not in held_out]
-    copies = {name for name in train if dataset.fingerprint(name) in scored}
-    if 0 < len(copies) < len(train):  # where all are copies, someone means to score the training frames
-        log.warning(f"Not training on {listing(sorted(copies))}: each is a copy of a validation or test frame.")
-        train = [name for name in train if name not in copies]
-    return tuple(train), tuple(val), survey
 
 
 def choose_sizes(start: Start, frame: Size) -> tuple[Size | None, Size]:
@@ -189,18 +168,38 @@ def choose_sizes(start: Start, frame: Size) -> tuple[Size | None, Size]:
     usual = NANO_SIZE if model == "dformerpp-nano" else USUAL_SIZE
     size = settings.size or ((inherited.size or OWN_SIZE) if inherited else usual)
     if not isinstance(size, str):
-        return size, settings.crop or fitted(frame, size)
-    return None, settings.crop or min(
-        scaled(frame, 1), fitted(frame, inherited.reference_size if inherited else USUAL_SIZE)
-    )
+        return size, checked_crop(settings.crop or fitted(frame, size))
+    largest = fitted(frame, inherited.reference_size if inherited else USUAL_SIZE)
+    return None, checked_crop(settings.crop or min(scaled(frame, 1), largest))
+
+
+def checked_crop(crop: Size) -> Size:
+    if math.prod(crop) > LARGEST_CROP:
+        raise InputError(
+            f"The crop would be {format_size(crop)}, and a model trains on up to {LARGEST_CROP:,} pixels at once. "
+            "Give a smaller size, or a crop such as crop=512x512."
+        )
+    return crop
 
 
 def choose_steps(settings: Settings, model: str, frames: int, *, cached: bool) -> int:
     epoch = steps_per_epoch(frames, settings.batch_size)
+    if settings.steps and settings.epochs and settings.steps != epoch * settings.epochs:
+        raise InputError(
+            f"The settings give both steps ({settings.steps}) and epochs ({settings.epochs}), which here would be "
+            f"{epoch * settings.epochs} steps. Remove the one that you do not mean."
+        )
     if settings.steps or settings.epochs:
         return settings.steps or epoch * (settings.epochs or 0)
     epochs, fewest_samples = CACHED_SCHEDULE if cached else DINO_SCHEDULE if model in DINO_MODELS else USUAL_SCHEDULE
     return max(epochs * epoch, math.ceil(fewest_samples / settings.batch_size))
+
+
+def _choose_flip(settings: Settings, dataset: Dataset) -> bool:
+    if "flip" in settings.model_fields_set or not (sided := one_sided(dataset.classes.names)):
+        return settings.flip
+    log.info(f"Not mirroring frames, because {listing(sided)} would then be on the other side.")
+    return False
 
 
 def _choose_views(settings: Settings, frames: int, cached: bool) -> int:

@@ -8,11 +8,13 @@ from torch import Tensor
 
 from dformerpp.data.dataset import Dataset
 from dformerpp.data.photos import PhotoFolders
+from dformerpp.devices import seed_random_numbers
 from dformerpp.errors import InputError
 from dformerpp.models.pretraining import ClassifierHead, PretrainingModel, TokenHead
 from dformerpp.models.sizes import DINO_MODELS
 from dformerpp.models.streams import RGBDEncoder
-from dformerpp.training.plan import Plan, choose_frames, choose_sizes, choose_steps, provenance_of
+from dformerpp.training.frame_choice import choose_frames
+from dformerpp.training.plan import Plan, checked_crop, choose_sizes, choose_steps
 from dformerpp.training.start import Start
 from dformerpp.training.teachers import encoder_teacher
 from dformerpp.weights.format import Config, Provenance
@@ -38,7 +40,7 @@ def plan_classification(
     settings, frames = start.settings, len(photos.train)
     if not isinstance(settings.size, tuple):
         raise InputError("Photos are resized to one size for classifying. Give one, such as size=224x224.")
-    config = _config(start, settings.crop or settings.size, settings.size)
+    config = _config(start, checked_crop(settings.crop or settings.size), settings.size)
     batch_size = min(settings.batch_size, frames)
     chosen: dict[str, Any] = {"batch_size": batch_size, "keep": settings.keep or "best"}
     if "accumulate" not in settings.model_fields_set:
@@ -63,7 +65,8 @@ def plan_distillation(dataset: Dataset, start: Start, device: torch.device) -> t
     teacher = encoder_teacher(str(start.settings.teacher))
     if start.variant.inputs != "rgb":
         dataset.require_depth()
-    train, val, _ = choose_frames(dataset, start.settings)
+    frames = choose_frames(dataset, start.settings.holdout, [start.init])
+    train, val = frames.train, frames.val
     size, crop = choose_sizes(start, dataset.read(train[0]).size)
     config = _config(start, crop, size, raw=dataset.depth_unit == "raw")
     steps = choose_steps(start.settings, start.model, len(train), cached=False)
@@ -71,7 +74,7 @@ def plan_distillation(dataset: Dataset, start: Start, device: torch.device) -> t
         objective="distill",
         settings=start.resolved(config, device, steps=steps, keep=start.settings.keep or "last"),
         config=config,
-        provenance=provenance_of(dataset, train, val, [start.init]),
+        provenance=frames.provenance,
         train=train,
         val=val,
         data_digest=dataset.digest([*train, *val]),
@@ -97,7 +100,7 @@ def _config(start: Start, crop: tuple[int, int], size: tuple[int, int] | None, *
 
 
 def _first_tensors(plan: Plan, start: Start) -> dict[str, Tensor]:
-    torch.manual_seed(plan.settings.seed)
+    seed_random_numbers(plan.settings.seed)
     model = create_pretraining_model(plan)
     start.initialise(model, fresh=("head.",))
     return model.state_dict()

@@ -2,23 +2,25 @@
 
 import csv
 import io
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import filelock
 import torch
 import yaml
 
+from dformerpp.console import log
 from dformerpp.errors import InputError
 from dformerpp.files import replacing, write_text
+from dformerpp.processes import claimed_by_main_process
 from dformerpp.training.plan import Plan
+from dformerpp.weights.checksums import verify_archive
 from dformerpp.weights.format import check_version
 
-FORMAT_VERSION = 2
-"""Format 1 is all segmentation, and has no `average`."""
+FORMAT_VERSION = 3
+"""Format 1 is all segmentation, and has no `average`. Formats 1 and 2 hold the weights' description of their time."""
 
 
 @dataclass
@@ -38,27 +40,18 @@ class State:
 @dataclass(frozen=True)
 class Run:
     folder: Path
+    _unwritten: set[str] = field(default_factory=set, compare=False)
 
     @property
     def state_file(self) -> Path:
         return self.folder / "state.pt"
 
-    @contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Keeps a second job from writing to this run. The system drops the lock if the process dies."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self.folder / ".lock")
-        try:
-            lock.acquire(timeout=0)
-        except filelock.Timeout:
-            raise InputError(f"Another process is training in {self.folder}. Stop it, or use another --out.") from None
-        try:
-            yield
-        finally:
-            lock.release()
+    def claimed(self) -> AbstractContextManager[None]:
+        return claimed_by_main_process(self.folder)
 
     def load(self) -> State:
         try:
+            verify_archive(self.state_file)
             stored = torch.load(self.state_file, map_location="cpu", weights_only=True)
         except Exception as error:  # a damaged archive fails in many ways
             raise InputError(
@@ -75,9 +68,9 @@ class Run:
         with replacing(self.state_file) as file:
             file.write(packed.getbuffer())
         settings = state.plan.settings.as_recipe(state.plan.objective)
-        write_text(self.folder / "settings.yaml", yaml.safe_dump(settings, sort_keys=False, default_flow_style=None))
+        self.write_derived("settings.yaml", yaml.safe_dump(settings, sort_keys=False, default_flow_style=None))
         if state.plan.val:
-            write_text(self.folder / "val.txt", "".join(f"{name}\n" for name in state.plan.val))
+            self.write_derived("val.txt", "".join(f"{name}\n" for name in state.plan.val))
         self.write_metrics(state.history)
 
     def write_metrics(self, history: Sequence[Mapping[str, float]]) -> None:
@@ -86,4 +79,13 @@ class Run:
         writer = csv.DictWriter(text, list({key: None for row in history for key in row}), lineterminator="\n")
         writer.writeheader()
         writer.writerows(history)
-        write_text(self.folder / "metrics.csv", text.getvalue())
+        self.write_derived("metrics.csv", text.getvalue())
+
+    def write_derived(self, name: str, text: str) -> None:
+        """Such a file never ends a run. On Windows, none can be replaced while a spreadsheet has it open."""
+        try:
+            write_text(self.folder / name, text)
+        except OSError as error:
+            if name not in self._unwritten:
+                log.warning(f"{self.folder / name} is not up to date: {error.strerror}. Close it, if it is open.")
+            self._unwritten.add(name)

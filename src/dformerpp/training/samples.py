@@ -5,10 +5,8 @@ So a run resumes without stored random state, and sees the same global batches w
 
 import math
 import zlib
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -19,19 +17,18 @@ from dformerpp.console import log, progress
 from dformerpp.data.augmentation import View, jittered
 from dformerpp.data.dataset import Dataset
 from dformerpp.data.frames import Frame, fitted
+from dformerpp.data.labels import IGNORED
 from dformerpp.data.sensor import degraded
-from dformerpp.devices import one_thread_a_frame
+from dformerpp.devices import CPU, one_thread_a_frame
 from dformerpp.files import read_ahead
 from dformerpp.inference.runtimes.pytorch import TorchRuntime
 from dformerpp.models import Preprocessor
+from dformerpp.training.loading import SampleSource
 from dformerpp.training.settings import Settings
 from dformerpp.weights.format import Config
 
 ORDER_STREAM, VIEW_STREAM, MODEL_STREAM, FIXED_VIEW_STREAM, MIXING_STREAM, COLOUR_STREAM = range(6)
 BYTES_PER_PIXEL = 3 + 4 + 2  # colour, depth and label
-CPU = torch.device("cpu")
-Item = TypeVar("Item")
-Made = TypeVar("Made")
 
 
 def steps_per_epoch(frames: int, batch_size: int) -> int:
@@ -56,7 +53,7 @@ class Order:
 
 
 @dataclass
-class Samples(torch.utils.data.Dataset[tuple[Tensor, ...]]):
+class Samples(SampleSource):
     """Augmented (4, H, W) inputs, (H, W) class numbers, the index of the frame, and `View.transform`."""
 
     dataset: Dataset
@@ -65,14 +62,13 @@ class Samples(torch.utils.data.Dataset[tuple[Tensor, ...]]):
     settings: Settings
     cache_bytes: int = 0
     """Room for decoded frames, which saves reading them in every epoch."""
+    mirrored: Sequence[int] | None = None
+    """Each class's number in a flipped view."""
     _cache: dict[int, Frame] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._preprocessor = Preprocessor(self.config.preprocessing)
         self._order = Order(len(self.names), self.settings)
-
-    def __getitems__(self, positions: Sequence[int]) -> list[tuple[Tensor, ...]]:
-        return side_by_side(self.__getitem__, positions)
 
     def __getitem__(self, position: int) -> tuple[Tensor, ...]:
         frame, view, rng = self._draw(position)
@@ -84,6 +80,8 @@ class Samples(torch.utils.data.Dataset[tuple[Tensor, ...]]):
         # Depth is encoded before it is cropped, because the encodings depend on the whole frame.
         inputs = view.of_image(frame.encoded(self._preprocessor)[0].permute(1, 2, 0).contiguous().numpy())
         labels = np.zeros(0, np.int16) if frame.labels is None else view.of_labels(frame.labels)
+        if view.flip and self.mirrored:
+            labels = np.array([*self.mirrored, IGNORED], np.int16)[labels]
         transform = torch.from_numpy(view.transform())
         return torch.from_numpy(inputs).permute(2, 0, 1), torch.from_numpy(labels), torch.tensor(index), transform
 
@@ -138,14 +136,11 @@ class WholeFrames(Samples):
 
 
 @dataclass
-class WithTokens(torch.utils.data.Dataset[tuple[Tensor, ...]]):
+class WithTokens(SampleSource):
     """Samples with the frozen encoder's tokens as a last part."""
 
     samples: Samples
     runtime: TorchRuntime
-
-    def __getitems__(self, positions: Sequence[int]) -> list[tuple[Tensor, ...]]:
-        return side_by_side(self.__getitem__, positions)
 
     def __getitem__(self, position: int) -> tuple[Tensor, ...]:
         sample = self.samples[position]
@@ -164,8 +159,3 @@ class WithTokens(torch.utils.data.Dataset[tuple[Tensor, ...]]):
                     log.warning("The token cache is full, so the other views are encoded each time. Raise cache_gb.")
                     return
                 advance()
-
-
-def side_by_side(make: Callable[[Item], Made], items: Sequence[Item], device: torch.device = CPU) -> list[Made]:
-    with one_thread_a_frame(device) as threads, ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(make, items))

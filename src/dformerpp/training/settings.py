@@ -149,7 +149,7 @@ class Recipe(Settings):
     def for_model(self, model: str) -> dict[str, Any]:
         """The settings that this recipe gives, and no others."""
         general = {key: value for key, value in given(self).items() if key in Settings.model_fields}
-        return general | given(self.by_model.get(model, Settings()))
+        return overlay(general, given(self.by_model.get(model, Settings())))
 
 
 def given(settings: Settings) -> dict[str, Any]:

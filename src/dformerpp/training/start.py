@@ -8,14 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from dformerpp.console import log
+from dformerpp.data.dataset import Dataset
 from dformerpp.devices import has_bf16
-from dformerpp.errors import InputError, listing
+from dformerpp.errors import InputError, listing, root_cause
 from dformerpp.models import Preprocessing, Variant
 from dformerpp.models.sizes import DINO_MODELS, QUICKER_IN_BF16, check_model
 from dformerpp.models.two_backbones import PREFIX, create_backbone
 from dformerpp.training.settings import NO_INIT, TIMM_INIT, Recipe, Settings, overlay, read_recipe
 from dformerpp.weights.format import Config, Weights
 from dformerpp.weights.sources import BUNDLED, DEFAULT, load_bundled, load_weights
+
+KNOWN_CLASSES = 0.5
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,11 @@ class Start:
             raw=raw,
         )
         before, after = (f"{each.channel_order.upper()} and {each.depth_encoding} depth" for each in (base, chosen))
+        if self.model in DINO_MODELS and before != after and replace(chosen, raw=False) != usual:
+            raise InputError(
+                f"{self.model} takes RGB and log depth, and the settings ask for {after}. "
+                "Leave out channel_order and depth_encoding, or the paper's recipe, which is for the paper's models."
+            )
         if init and before != after:
             log.info(f"{init.source} was trained on {before}. As the settings say, this run uses {after}.")
         elif init and replace(base, raw=False) != usual:
@@ -71,14 +79,20 @@ def training_precision(model: str, device: torch.device) -> str:
 
 
 def make_start(
-    recipe: Recipe, overrides: Mapping[str, Any], base: str | None = None, dino_base: str | None = None
+    recipe: Recipe,
+    overrides: Mapping[str, Any],
+    base: str | None = None,
+    dino_base: str | None = None,
+    *,
+    dataset: Dataset | None = None,
+    processes: int = 1,
 ) -> Start:
     """`base` is the recipe that speaks wherever `recipe` is silent, and `dino_base` that for a dino model."""
     asked, source = overrides.get("model") or recipe.model, overrides.get("init") or recipe.init
     usual = recipe.default_model or read_recipe(base).default_model or BUNDLED[DEFAULT]
     if asked:
         check_model(asked)
-    init = _choose_init(source, asked or usual, recipe)
+    init = _choose_init(source, asked or usual, recipe, dataset)
     if init and asked not in (None, init.config.model):
         raise InputError(f"{init.source} holds a {init.config.model}, not a {asked}. Leave out --model.")
     model = init.config.model if init else asked or usual
@@ -86,7 +100,10 @@ def make_start(
         raise InputError(f"--init {TIMM_INIT} is for a model such as {PREFIX}resnet18. Name one with --model.")
     family = read_recipe(dino_base if model in DINO_MODELS and dino_base else base).for_model(model)
     named = {"model": model, "init": source or (init.source if init else NO_INIT)}
-    settings = Settings.parse(overlay(overlay(family, recipe.for_model(model)), overrides) | named, "Settings")
+    wanted = overlay(recipe.for_model(model), overrides)
+    settings = Settings.parse(overlay(family, wanted) | named, "Settings")
+    if "batch_size" not in wanted and settings.batch_size < (parts := processes * settings.accumulate):
+        settings = settings.model_copy(update={"batch_size": parts})  # a sample for each
 
     inherited = init.config.variant if init else Variant()
     if init and not init.config.labels:  # an encoder that was pretrained on one input is fine-tuned on both
@@ -94,15 +111,19 @@ def make_start(
     return Start(model, init, replace(inherited, **settings.variant_changes()), settings)
 
 
-def _choose_init(source: str | None, model: str, recipe: Recipe) -> Weights | None:
-    """Unless told otherwise, a model that has bundled weights starts from them."""
+def _choose_init(source: str | None, model: str, recipe: Recipe, dataset: Dataset | None) -> Weights | None:
+    """Unless told otherwise, a model starts from its bundled weights only for the kind of scene that they know."""
     if source:
         return None if source in (NO_INIT, TIMM_INIT) else load_weights(source)
     if recipe.needs_init:
         raise InputError(
             "This recipe fine-tunes a pretrained encoder. Give it as --init, or start from scratch with --init none."
         )
-    return next((load_bundled(name) for name in BUNDLED if BUNDLED[name] == model), None)
+    bundled = next((load_bundled(name) for name in BUNDLED if BUNDLED[name] == model), None)
+    if bundled is None or dataset is None or dataset.depth_unit == "raw":
+        return None
+    # They have learnt to ignore what rooms do not need, and a short run on other scenes does not undo that.
+    return bundled if dataset.classes.share_known_to(bundled.require_classes()) > KNOWN_CLASSES else None
 
 
 def _transfer(init: Weights, model: nn.Module, fresh: tuple[str, ...]) -> None:
@@ -131,9 +152,11 @@ def _load_from_timm(encoder: nn.Module, name: str, variant: Variant) -> None:
     for stream, channels in ("rgb", 3), ("depth", variant.depth_stem_channels):
         try:
             pretrained = create_backbone(name, channels, pretrained=True)
-        except OSError as error:
+        except InputError:
+            raise
+        except Exception as error:  # the hub passes on the errors of whichever HTTP client it uses
             raise InputError(
-                f"timm's weights for {name} are not in the cache and could not be downloaded. Connect to the "
-                "network, or point HF_HOME at a copy of a cache that has them."
+                f"timm's weights for {name} are not in the cache and could not be downloaded "
+                f"({root_cause(error)}). Mend the connection, or point HF_HOME at a copy of a cache that has them."
             ) from error
         encoder.get_submodule(stream).load_state_dict(pretrained.state_dict())

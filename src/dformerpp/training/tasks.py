@@ -1,7 +1,7 @@
 """The three things that a run can learn. Each brings its data, its plan, its objective and its samples."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -11,20 +11,21 @@ from lightning_fabric import Fabric
 from torch import Tensor, nn
 
 from dformerpp.data.dataset import Dataset
-from dformerpp.data.depth import DepthUnit
+from dformerpp.data.depth import DepthStorage, DepthUnit
 from dformerpp.data.photos import PhotoFolders, locate_photos
 from dformerpp.errors import InputError
 from dformerpp.evaluation.metrics import Scores
-from dformerpp.evaluation.report import write_report
+from dformerpp.evaluation.report import REPORT, report_page
 from dformerpp.evaluation.scoring import score
 from dformerpp.inference.runtimes.pytorch import TorchRuntime
 from dformerpp.inference.segmenter import Segmenter
 from dformerpp.inference.token_cache import TokenCache
 from dformerpp.models.dino import DinoDFormerPP
+from dformerpp.training.loading import SampleSource
 from dformerpp.training.loop import seconds_a_step
-from dformerpp.training.objectives import Batch, Classification, Distillation, Objective, Segmentation
+from dformerpp.training.objectives import Classification, Distillation, Objective, Segmentation
 from dformerpp.training.photo_samples import CentreCrops, PhotoSamples
-from dformerpp.training.plan import Plan, loader_workers, make_plan
+from dformerpp.training.plan import Plan, make_plan
 from dformerpp.training.pretraining_plans import create_pretraining_model, plan_classification, plan_distillation
 from dformerpp.training.run import Run, State
 from dformerpp.training.samples import Samples, WholeFrames, WithTokens
@@ -36,7 +37,7 @@ from dformerpp.weights.sources import load_weights
 
 FRAME_CACHE_BYTES = 3 << 30
 FirstState = tuple[Plan, dict[str, Tensor]]
-Parts = tuple[Objective, torch.utils.data.Dataset[Batch]]
+Parts = tuple[Objective, SampleSource]
 
 
 @dataclass
@@ -52,12 +53,17 @@ class Task(ABC):
     def has_data_of(self, plan: Plan) -> bool:
         """Called in place of `plan` when a run resumes."""
 
+    def completed(self, plan: Plan) -> Plan:
+        """A resumed run's plan, with what an earlier format did not record and the data tells."""
+        return plan
+
     @abstractmethod
     def build(self, state: State, fabric: Fabric) -> Parts:
         """The objective and the samples of one process."""
 
     def report(self, run: Run, state: State, device: torch.device) -> Scores | None:
-        write_report(run.folder, state.plan.config.model, self.root, history=state.history, settings=_shown(state.plan))
+        page = report_page(state.plan.config.model, self.root, history=state.history, settings=_shown(state.plan))
+        run.write_derived(REPORT, page)
         return None
 
 
@@ -70,8 +76,8 @@ class _OnFrames(Task):
         return self.dataset.colour_files.keys() >= {*names} and self.dataset.digest(names) == plan.data_digest
 
     def _samples(self, plan: Plan, fabric: Fabric) -> Samples:
-        cache_bytes = 0 if loader_workers(plan.settings, fabric.device) else FRAME_CACHE_BYTES // fabric.world_size
-        return Samples(self.dataset, plan.train, plan.config, plan.settings, cache_bytes)
+        cache_bytes = FRAME_CACHE_BYTES // fabric.world_size
+        return Samples(self.dataset, plan.train, plan.config, plan.settings, cache_bytes, plan.mirrored)
 
     def _teacher(self, weights: Weights, plan: Plan, fabric: Fabric) -> Teacher:
         cache = _token_cache(plan) if fabric.device.type == "cpu" else None
@@ -82,19 +88,26 @@ class Segment(_OnFrames):
     objective = "segment"
 
     def plan(self, recipe: Recipe, overrides: Mapping[str, Any], device: torch.device, processes: int) -> FirstState:
-        return make_plan(self.dataset, recipe, overrides, device)
+        return make_plan(self.dataset, recipe, overrides, device, processes)
+
+    def completed(self, plan: Plan) -> Plan:
+        if plan.config.depth_storage or self.dataset.depth_unit is None:
+            return plan
+        storage = DepthStorage(unit=self.dataset.depth_unit)
+        return plan.model_copy(update={"config": plan.config.model_copy(update={"depth_storage": storage})})
 
     def build(self, state: State, fabric: Fabric) -> Parts:
         plan, settings = state.plan, state.plan.settings
         model = plan.config.create_model(settings.drop_path)
         model.recompute_activations(settings.checkpoint_activations)
-        model.encoder.requires_grad_(settings.encoder_lr > 0)
+        if not settings.encoder_lr:
+            _freeze([model.encoder])
         if isinstance(model, DinoDFormerPP):
             model.head.token_dropout = settings.token_dropout
         if settings.compile:
             model.compile_blocks()
         if settings.freeze_depth:
-            _freeze_depth_stream(model)
+            _freeze(model.depth_stream())
         cache = _token_cache(plan) if plan.caches_tokens(fabric.device) else None
         teacher = self._teacher(load_weights(settings.teacher), plan, fabric) if settings.teacher else None
         objective, samples = Segmentation(model, self.dataset, plan, cache, teacher), self._samples(plan, fabric)
@@ -114,7 +127,7 @@ class Segment(_OnFrames):
             run.folder, device, token_cache=_token_cache(plan) if plan.caches_tokens(device) else None
         )
         scored = (segmenter, self.dataset, score(segmenter, self.dataset, plan.val, "val")) if plan.val else None
-        write_report(run.folder, plan.config.model, self.root, scored, state.history, _shown(plan))
+        run.write_derived(REPORT, report_page(plan.config.model, self.root, scored, state.history, _shown(plan)))
         return scored[2] if scored else None
 
 
@@ -122,7 +135,7 @@ class Distill(_OnFrames):
     objective = "distill"
 
     def plan(self, recipe: Recipe, overrides: Mapping[str, Any], device: torch.device, processes: int) -> FirstState:
-        return plan_distillation(self.dataset, make_start(recipe, overrides, "distill"), device)
+        return plan_distillation(self.dataset, make_start(recipe, overrides, "distill", processes=processes), device)
 
     def build(self, state: State, fabric: Fabric) -> Parts:
         plan = state.plan
@@ -139,7 +152,7 @@ class Classify(Task):
     photos: PhotoFolders | None = None
 
     def plan(self, recipe: Recipe, overrides: Mapping[str, Any], device: torch.device, processes: int) -> FirstState:
-        start = make_start(recipe, overrides, "imagenet")
+        start = make_start(recipe, overrides, "imagenet", processes=processes)
         return plan_classification(self._index(start.variant.inputs, start.settings.holdout), start, device, processes)
 
     def has_data_of(self, plan: Plan) -> bool:
@@ -172,9 +185,10 @@ def _shown(plan: Plan) -> dict[str, Any]:
     return plan.settings.as_recipe(plan.objective)
 
 
-def _freeze_depth_stream(model: nn.Module) -> None:
-    for name, module in model.named_modules():
-        if "depth" in name:
-            module.requires_grad_(False)
-            if isinstance(module, nn.BatchNorm2d):
+def _freeze(parts: Iterable[nn.Module]) -> None:
+    """BatchNorm's statistics are no parameters, and would go on moving."""
+    for part in parts:
+        part.requires_grad_(False)
+        for module in part.modules():
+            if getattr(module, "track_running_stats", False):
                 module.eval()

@@ -19,7 +19,7 @@ from dformerpp.inference.runtimes.pytorch import TorchRuntime
 from dformerpp.inference.token_cache import TokenCache
 from dformerpp.models import Preprocessing
 from dformerpp.models.dino import LAYERS
-from dformerpp.training.samples import side_by_side
+from dformerpp.training.loading import side_by_side
 from dformerpp.weights.encoders import ENCODERS
 from dformerpp.weights.format import Config, Weights
 

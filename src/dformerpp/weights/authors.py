@@ -11,15 +11,16 @@ import torch
 from torch import Tensor
 
 from dformerpp.console import log
-from dformerpp.data.dataset import read_description
+from dformerpp.data.description import read_description
 from dformerpp.data.images import existing_file
 from dformerpp.errors import InputError
-from dformerpp.files import StrPath, is_vacant
+from dformerpp.files import StrPath, claimed, is_vacant
 from dformerpp.models.dformer import DFormerShape
 from dformerpp.models.encoder import EncoderShape
 from dformerpp.models.sizes import CONFERENCE_MODELS, PAPER_MODELS
 from dformerpp.schema import format_size
 from dformerpp.weights.authors_keys import our_key, our_shape
+from dformerpp.weights.checksums import verify_archive
 from dformerpp.weights.format import Config, Weights
 
 NYU_CLASSES = (  # noqa: SIM905
@@ -36,6 +37,11 @@ ASSUMPTIONS = {
     37: ("SUN RGB-D", SUN_CLASSES, "480x480", "bgr", "sun-grey"),
     0: ("ImageNet pretraining", None, "224x224", "rgb", "linear-grey"),
 }
+NUMPY_NAMES = (
+    "numpy.dtype",
+    "numpy.ndarray",
+    *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
+)
 WRAPPERS = ("state_dict_ema", "state_dict", "model")
 # The classifier, and the last depth update, which only pretraining uses.
 PRETRAINING_ONLY = r"(head|pred|aux_head)\.|encoder\.stages\.3\.(depth_norm|blocks\.{last}\.depth_update)\."
@@ -66,17 +72,18 @@ def import_checkpoint(
         channel_order: "rgb" or "bgr".
         depth_encoding: how metric depth became 8-bit grey: "nyu-grey", "sun-grey" or "linear-grey".
     """
-    if not is_vacant(Path(out)):
-        raise InputError(f"{out} is not empty. Choose a new folder.")
     given = {
         "classes": read_description(existing_file(classes)).labels() if classes else None,
         "reference_size": reference_size,
         "channel_order": channel_order,
         "depth_encoding": depth_encoding,
     }
-    weights = read_checkpoint(existing_file(checkpoint), {key: value for key, value in given.items() if value})
-    weights.create_model()  # refuses a file that is not whole
-    weights.save(Path(out))
+    with claimed(Path(out)):
+        if not is_vacant(Path(out)):
+            raise InputError(f"{out} is not empty. Choose a new folder.")
+        weights = read_checkpoint(existing_file(checkpoint), {key: value for key, value in given.items() if value})
+        weights.create_model()  # refuses a file that is not whole
+        weights.save(Path(out))
     return Path(out)
 
 
@@ -126,9 +133,20 @@ def read_checkpoint(path: Path, given: Mapping[str, Any] | None = None) -> Weigh
     return Weights(str(path), config, tensors)
 
 
+class _Skipped:
+    """Stands in for the NumPy values that training scripts save beside the tensors, so that none is built."""
+
+    def __init__(self, *_: object) -> None: ...
+
+    def __setstate__(self, _: object) -> None: ...
+
+
 def _unpickle(path: Path) -> dict[str, Tensor]:
+    harmless: list[Any] = [argparse.Namespace]  # timm saves its arguments as one
+    harmless += [(_Skipped, name) for name in NUMPY_NAMES]
     try:
-        with torch.serialization.safe_globals([argparse.Namespace]):  # timm saves its arguments as one
+        verify_archive(path)
+        with torch.serialization.safe_globals(harmless):
             stored = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise InputError(
@@ -136,10 +154,11 @@ def _unpickle(path: Path) -> dict[str, Tensor]:
             "If you trust it, load it with PyTorch and save its state dict alone."
         ) from None
     except Exception as error:  # a damaged archive fails in many ways
-        raise InputError(f"{path} is cut short or not a PyTorch checkpoint. Copy it again.") from error
+        raise InputError(f"{path} is cut short, damaged or not a PyTorch checkpoint. Copy it again.") from error
     if isinstance(stored, dict):
         stored = next((stored[key] for key in WRAPPERS if isinstance(stored.get(key), dict)), stored)
-    if not isinstance(stored, dict) or not all(isinstance(value, Tensor) for value in stored.values()):
+        stored = {key: value for key, value in stored.items() if not isinstance(value, _Skipped | int | float | str)}
+    if not (isinstance(stored, dict) and stored and all(isinstance(value, Tensor) for value in stored.values())):
         raise InputError(f"{path} holds no state dict, neither bare nor under {' or '.join(WRAPPERS)}. Check the path.")
     return {str(key): value for key, value in stored.items()}
 

@@ -8,7 +8,7 @@ import safetensors.torch
 from torch import Tensor
 
 from dformerpp.console import log
-from dformerpp.errors import InputError
+from dformerpp.errors import InputError, root_cause
 from dformerpp.schema import Schema
 
 FILE = "model.safetensors"
@@ -47,8 +47,9 @@ class PretrainedEncoder(Schema):
             return Path(hub.hf_hub_download(self.repository, FILE, revision=self.revision))
         except Exception as error:  # the hub passes on the errors of whichever HTTP client it uses
             raise InputError(
-                f"The encoder {self.repository} is not in the cache and could not be downloaded. Connect to the "
-                f"network, or fetch {url} elsewhere, save it as {local}, and set {LOCAL_FOLDER}={local.parents[1]}."
+                f"The encoder {self.repository} is not in the cache and could not be downloaded "
+                f"({root_cause(error)}). Mend the connection, or fetch {url} elsewhere, save it as {local}, "
+                f"and set {LOCAL_FOLDER}={local.parents[1]}."
             ) from error
 
 

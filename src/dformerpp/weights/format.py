@@ -1,24 +1,25 @@
 """Our weights folder: model.safetensors, config.json and, after training, frames.json."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
+from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from dformerpp.data.depth import DepthStorage
 from dformerpp.data.labels import Classes
 from dformerpp.errors import InputError, listing
 from dformerpp.files import replacing, write_text
 from dformerpp.models import Preprocessing, SegmentationModel, Variant, create_model
-from dformerpp.schema import Schema, SizeField
+from dformerpp.schema import Schema, SizeField, read_json
+from dformerpp.weights.checksums import pack_tensors, read_tensors
 from dformerpp.weights.encoders import PretrainedEncoder
 
-FORMAT_VERSION = 2
-"""Format 1 has no `variant`."""
+FORMAT_VERSION = 3
+"""Format 1 has no `variant`. Formats 1 and 2 have no `depth_storage`, `frame_size` or fingerprints of pixels."""
 CONFIG, TENSORS, FRAMES = "config.json", "model.safetensors", "frames.json"
 
 
@@ -36,6 +37,14 @@ class Config(Schema):
     encoder: PretrainedEncoder | None = None
     """Where the encoder's tensors come from, if they are not among these."""
     variant: Variant = Variant()
+    depth_storage: DepthStorage | None = None
+    frame_size: tuple[PositiveInt, PositiveInt] | None = None
+    """Both of the frames that were trained on, where that is known."""
+
+    @property
+    def usual_depth(self) -> DepthStorage | None:
+        """How these weights read depth whose unit is not given. Earlier formats record it only for `raw` data."""
+        return self.depth_storage or (DepthStorage(unit="raw") if self.preprocessing.raw else None)
 
     def create_model(self, drop_path: float = 0.0) -> SegmentationModel:
         classes = len(self.labels.names) if self.labels else 1
@@ -45,6 +54,10 @@ class Config(Schema):
         if self.encoder:
             model.encoder.load_state_dict(self.encoder.load())
         return model
+
+    def save(self, folder: Path) -> None:
+        current = self.model_copy(update={"format_version": FORMAT_VERSION})
+        write_text(folder / CONFIG, current.model_dump_json(indent=2) + "\n")
 
     def own_tensors(self, model: nn.Module) -> dict[str, Tensor]:
         """The part of a model's state that is stored."""
@@ -57,6 +70,19 @@ class Provenance(Schema):
 
     trained: tuple[str, ...] = ()
     validated: tuple[str, ...] = ()
+    """Those two are of the colour files, and the next two of their pixels."""
+    trained_pixels: tuple[str, ...] = ()
+    validated_pixels: tuple[str, ...] = ()
+    look_alikes: tuple[str, ...] = ()
+    """The validation and test frames that show the scene of a training frame."""
+
+    @property
+    def any_trained(self) -> set[str]:
+        return {*self.trained, *self.trained_pixels}
+
+    @property
+    def any_validated(self) -> set[str]:
+        return {*self.validated, *self.validated_pixels}
 
 
 @dataclass(frozen=True)
@@ -104,11 +130,10 @@ class Weights:
 
     def save(self, folder: Path) -> None:
         with replacing(folder / TENSORS) as file:
-            file.write(safetensors.torch.save({key: value.contiguous() for key, value in self.tensors.items()}))
+            file.write(pack_tensors(self.tensors))
         if self.provenance.trained:
             write_text(folder / FRAMES, self.provenance.model_dump_json())
-        config = self.config.model_copy(update={"format_version": FORMAT_VERSION})
-        write_text(folder / CONFIG, config.model_dump_json(indent=2) + "\n")  # last: it marks the folder whole
+        self.config.save(folder)  # last: it marks the folder whole
 
 
 def check_version(stored: Mapping[str, Any], newest: int, path: Path) -> None:
@@ -124,15 +149,14 @@ def read_folder(folder: Path) -> Weights:
     check_version(stored, FORMAT_VERSION, folder / CONFIG)
     config = Config.parse(stored, folder / CONFIG)
     try:
-        tensors = safetensors.torch.load_file(folder / TENSORS)
-    except (OSError, safetensors.SafetensorError):
+        tensors = read_tensors(folder / TENSORS)
+    except (FileNotFoundError, ValueError):
         raise InputError(f"{folder / TENSORS} is missing, cut short or damaged. Copy it again.") from None
     frames = _read_json(folder / FRAMES) if (folder / FRAMES).exists() else {}
     return Weights(str(folder), config, tensors, Provenance.parse(frames, folder / FRAMES))
 
 
 def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError):
-        raise InputError(f"{path} is cut short or damaged. Copy it again.") from None
+    if not isinstance(stored := read_json(path), dict):
+        raise InputError(f"{path} is cut short or damaged. Copy it again.")
+    return stored

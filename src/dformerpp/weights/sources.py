@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from dformerpp.errors import InputError
+from dformerpp.errors import InputError, root_cause
 from dformerpp.files import StrPath
 from dformerpp.models import SegmentationModel
 from dformerpp.weights.authors import read_checkpoint
@@ -25,6 +25,11 @@ def load_weights(source: StrPath | Weights | None) -> Weights:
     """Takes a bundled name, a run, a weights folder, an export, an authors' file or `hf:owner/repository`."""
     if isinstance(source, Weights):
         return source
+    if not isinstance(source, str | os.PathLike | None):
+        raise InputError(
+            f"The weights are a {type(source).__name__}. Pass the name, run or folder that they came from: a module "
+            "knows neither its classes nor its preprocessing. For an encoder of your own, see `register_encoder`."
+        )
     name = DEFAULT if source is None else os.fspath(source)
     if source is None or (name in BUNDLED and not Path(name).exists()):
         return load_bundled(name)
@@ -68,9 +73,9 @@ def _download(name: str) -> Path:
         folder = huggingface_hub.snapshot_download(
             repository, revision=revision or None, allow_patterns=[CONFIG, TENSORS, FRAMES], etag_timeout=5
         )
-    except (OSError, ValueError) as error:
+    except Exception as error:  # the hub passes on the errors of whichever HTTP client it uses
         raise InputError(
-            f"{name} could not be downloaded and is not in the cache. "
+            f"{name} could not be downloaded and is not in the cache ({root_cause(error)}). "
             "Check its name and the network, or download it elsewhere and give its folder."
         ) from error
     return Path(folder)

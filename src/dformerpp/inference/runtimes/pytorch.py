@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dformerpp.data.frames import Frame
+from dformerpp.data.mirroring import mirrored_numbers
 from dformerpp.devices import DTYPES, INFERENCE_MEGABYTES, has_bf16, keep_freed_memory, tensor_float32
 from dformerpp.inference.passes import Passes, run_passes, working_size
 from dformerpp.inference.runtimes.cuda_graph import GraphReplay
@@ -50,7 +51,9 @@ class TorchRuntime:
 
     def scores(self, frame: Frame, passes: Passes) -> ScoreMap:
         inputs = self.encode(frame.resized(working_size(self.config, frame.size, passes)))
-        return run_passes(self._replay or self.coarse_logits, inputs, passes, self.config.reference_size, frame.size)
+        mirrored = mirrored_numbers(self.config.labels.names) if passes.scales and self.config.labels else None
+        model = self._replay or self.coarse_logits
+        return run_passes(model, inputs, passes, self.config.reference_size, frame.size, mirrored)
 
     def encode(self, frame: Frame) -> Tensor:
         return frame.encoded(self.preprocessor)

@@ -1,0 +1,58 @@
+"""dataset.yaml, and what it says about the depth files beneath it."""
+
+import os
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from dformerpp.data import estimated
+from dformerpp.data.depth import DepthUnit, UnitField
+from dformerpp.data.images import ImageSource
+from dformerpp.data.labels import Classes
+from dformerpp.data.patterns import Paths
+from dformerpp.schema import Schema, read_yaml
+
+DESCRIPTION = "dataset.yaml"
+
+
+class Description(Classes):
+    """The content of dataset.yaml."""
+
+    depth_unit: UnitField | None = None
+    paths: Paths | None = None
+
+    def labels(self) -> Classes:
+        return Classes(classes=self.classes, ignore=self.ignore)
+
+
+class FileDescription(Schema):
+    """The part of it that is about the files, which holds whether or not they have labels."""
+
+    depth_unit: UnitField | None = None
+    paths: Paths | None = None
+    classes: Any = None
+    ignore: Any = None
+
+
+def read_description(path: Path) -> Description:
+    return Description.parse(read_yaml(path), path)
+
+
+def declared_unit(depth: ImageSource | None) -> DepthUnit | None:
+    """The unit of a depth file or folder, if it is one of our estimates or the nearest dataset.yaml gives one."""
+    if not isinstance(depth, str | os.PathLike):
+        return None
+    path = Path(os.path.abspath(depth))  # noqa: PTH100 - a link's own place counts, and not its target's
+    for folder in path, *path.parents:
+        if (folder / estimated.RECORD).is_file():
+            return estimated.UNIT
+        if (file := folder / DESCRIPTION).is_file():
+            status = file.stat()
+            return _unit_in(file, status.st_mtime_ns, status.st_size)
+    return None
+
+
+@lru_cache(16)
+def _unit_in(file: Path, *_version: int) -> DepthUnit | None:
+    """Other tools write files of that name too, so nothing else in it is judged."""
+    return FileDescription.parse({"depth_unit": read_yaml(file).get("depth_unit")}, file).depth_unit

@@ -1,0 +1,130 @@
+"""Finding the files of colour, depth and labels in the layouts in which datasets are published."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dformerpp.data.findings import Findings
+from dformerpp.data.images import IMAGE_SUFFIXES, NUMBER_SUFFIXES
+from dformerpp.data.pairing import by_name, core_of, no_images, role_in, subfolders, walk
+from dformerpp.data.patterns import Paths
+from dformerpp.errors import InputError, listing
+
+# Each role's folder names, in ranks. The first rank that is there counts: Pascal VOC's Annotations/ holds boxes.
+FOLDER_NAMES = {
+    "RGB": (("rgb", "images", "image", "color", "colour"), ("jpegimages", "img_dir", "img", "imgs"), ("left",)),
+    "Depth": (("depth", "depths"), ("depth_dir", "depthimages", "depth_images", "depth_maps")),
+    "Label": (
+        ("label", "labels", "mask", "masks"),
+        ("segmentationclasspng",),
+        ("segmentationclass",),
+        ("annotations", "ann_dir", "gt"),
+    ),
+}
+SUFFIXES = {"RGB": IMAGE_SUFFIXES, "Depth": NUMBER_SUFFIXES, "Label": IMAGE_SUFFIXES}
+_ROLES = {name: role for role, ranks in FOLDER_NAMES.items() for rank in ranks for name in rank}
+DEEPEST_CLIP = 4
+
+
+@dataclass
+class Layout:
+    root: Path
+    files: dict[str, dict[str, Path]] = field(default_factory=dict)
+    """For each role that has a place, its files by their names."""
+    folders: dict[str, list[Path]] = field(default_factory=dict)
+    """The folders that hold nothing but the files of a role."""
+
+    def missing(self, role: str) -> InputError:
+        seen = [f"{name}/" for name in subfolders(self.root)]
+        return InputError(
+            f"{self.root} has no {role}/ folder. It holds {listing(seen, 12) or 'no folders'}. A dataset holds RGB/, "
+            "Depth/ and Label/, or says in dataset.yaml where its files lie, as in: "
+            'paths: {rgb: "*/left/*.jpg", depth: "*/z/*.png", label: "*/truth/*.png"}'
+        )
+
+
+def role_of_folder(name: str) -> str | None:
+    return _ROLES.get(name.lower())
+
+
+def role_folder(root: Path, role: str) -> Path | None:
+    """The folder in `root` that holds the files of a role, under any of its usual names."""
+    names = subfolders(root)
+    for rank in FOLDER_NAMES[role]:
+        found = [root / name for name in names if name.lower() in rank]
+        if len(found) > 1:
+            raise InputError(f"{listing(found)} could each be the {role}/ folder. Rename all but one.")
+        if found:
+            return found[0]
+    return None
+
+
+def find_layout(root: Path, roles: list[str], findings: Findings, paths: Paths | None = None) -> Layout:
+    """By `paths`, else by folders named for the roles, in `root` or in each clip, else by words in the files' names."""
+    if paths:
+        return _by_patterns(root, roles, findings, paths)
+    clips = list(_clips(root, DEEPEST_CLIP))
+    if len(clips) == 1 and not any(role_folder(clips[0], role) for role in ("Depth", "Label")):
+        mixed = _by_words(root, roles, Findings())  # as in images/7-color.png beside images/7-depth.png
+        if "Depth" in mixed.files:
+            clips = []
+    return _by_folders(root, roles, findings, clips) if clips else _by_words(root, roles, findings)
+
+
+def _clips(folder: Path, levels: int) -> Iterator[Path]:
+    """The folders that hold a colour folder."""
+    names = subfolders(folder)
+    if any(role_of_folder(name) == "RGB" for name in names):
+        yield folder
+    elif levels:
+        for name in names:
+            if not role_of_folder(name):
+                yield from _clips(folder / name, levels - 1)
+
+
+def _by_folders(root: Path, roles: list[str], findings: Findings, clips: list[Path]) -> Layout:
+    layout = Layout(root)
+    for role in roles:
+        with findings.noting():
+            layout.files[role], named = {}, list[tuple[str, Path]]()
+            folders = [folder for clip in clips if (folder := role_folder(clip, role))]
+            if not folders:
+                del layout.files[role]
+                continue
+            for folder in folders:
+                clip = "".join(f"{part}/" for part in folder.parent.relative_to(root).parts)
+                named += [(clip + path.rpartition(".")[0], folder / path) for path in walk(folder, SUFFIXES[role])]
+            if not named:
+                raise no_images(folders[0])
+            layout.files[role], layout.folders[role] = by_name(named, findings), folders
+    return layout
+
+
+def _by_words(root: Path, roles: list[str], findings: Findings) -> Layout:
+    named: dict[str | None, list[tuple[str, Path]]] = {}
+    for path in walk(root, NUMBER_SUFFIXES):
+        name = path.rpartition(".")[0]
+        named.setdefault(role_in(name), []).append((name, root / path))
+    # Colour often has the bare name, as 7.jpg beside 7-depth.png.
+    lacking = {core_of(name) for name, _ in named.get("Depth", [])} - {core_of(n) for n, _ in named.get("RGB", [])}
+    named["RGB"] = named.get("RGB", []) + [(name, path) for name, path in named.get(None, []) if name in lacking]
+    usable = {
+        role: [each for each in named.get(role, []) if each[1].suffix.lower() in SUFFIXES[role]] for role in roles
+    }
+    return Layout(root, {role: by_name(files, findings) for role, files in usable.items() if files})
+
+
+def _by_patterns(root: Path, roles: list[str], findings: Findings, paths: Paths) -> Layout:
+    patterns = {role: pattern for role, pattern in paths.patterns().items() if role in roles}
+    order = patterns["RGB"].fields
+    named = {role: list(pattern.find(root, SUFFIXES[role], order)) for role, pattern in patterns.items()}
+    # `*.png` also matches what `*_depth.png` does, and then means the others.
+    companions = {path for role in named.keys() - {"RGB"} for _, path in named[role]}
+    named["RGB"] = [(name, path) for name, path in named["RGB"] if path not in companions]
+    for role in (role for role, files in named.items() if not files):
+        examples = [path for _, path in zip(range(3), walk(root, NUMBER_SUFFIXES), strict=False)]
+        findings.fault(
+            f"No file in {root} matches the {role.lower()} pattern in dataset.yaml. "
+            f"Correct it: it starts from that folder, which holds {listing(examples) or 'no images'}."
+        )
+    return Layout(root, {role: by_name(files, findings) for role, files in named.items()})

@@ -1,0 +1,111 @@
+"""Which frames show the same thing: copies, near twins, and the clips that a camera recorded."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+THUMBNAIL = (16, 12)
+# Correlations of thumbnails. Different rooms, roads and table tops stay under the first, however many there are.
+# A camera that moves by a twentieth of the frame stays over the second.
+TWINS, NEIGHBOURS = 0.9, 0.6
+NEIGHBOUR_REACH = 2
+# Twins are sought among so many following frames, so that time grows no faster than the dataset.
+BLOCK, TWIN_REACH = 1024, 8192
+FEWEST_NAMED_CLIPS = 3
+Grouping = dict[str, int]
+"""Each frame's group."""
+
+
+@dataclass(frozen=True)
+class Likeness:
+    digest: str
+    """Of the upright pixels, however they were saved."""
+    thumbnail: np.ndarray
+    """Flat, with a mean of zero and a length of one, so that a change of exposure does not count."""
+
+    @classmethod
+    def of(cls, rgb: np.ndarray) -> "Likeness":
+        small = cv2.resize(rgb, THUMBNAIL, interpolation=cv2.INTER_AREA).astype(np.float32)
+        small -= small.mean((0, 1))
+        thumbnail = (small.ravel() / max(float(np.linalg.norm(small)), 1e-6)).astype(np.float16)
+        return cls(hashlib.sha256(np.ascontiguousarray(rgb).data).hexdigest()[:16], thumbnail)
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Ever wider ways to group frames. Each keeps the groups of the one before together."""
+
+    twins: Grouping
+    clips: Grouping
+    """Also frames that follow each other and look alike."""
+    named: Grouping
+    """Also those in one folder, or whose names differ only in their last number."""
+
+    @classmethod
+    def of(cls, frames: Mapping[str, Likeness]) -> "Groups":
+        """`frames` are in the order in which they were recorded."""
+        names, groups = list(frames), _Groups(len(frames))
+        thumbnails = np.array([likeness.thumbnail for likeness in frames.values()])
+        groups.join_equal([likeness.digest for likeness in frames.values()])
+        groups.join_twins(thumbnails)
+        twins = groups.numbers()
+        groups.join(_alike_neighbours(thumbnails))
+        clips = groups.numbers()
+        folders = [name.rpartition("/")[0] for name in names]
+        for keys in folders, [re.sub(r"\d+\D*$", "", name) for name in names]:
+            if len(set(keys)) >= FEWEST_NAMED_CLIPS:  # two are more likely day and night, or two cameras
+                groups.join_equal(keys)
+                break
+        return cls(*(dict(zip(names, each, strict=True)) for each in (twins, clips, groups.numbers())))
+
+
+def sharing_a_group(names: Iterable[str], others: Iterable[str], grouping: Grouping) -> list[str]:
+    """Those of `names` whose group holds one of the `others`."""
+    taken = {grouping[name] for name in others}
+    return [name for name in names if grouping[name] in taken]
+
+
+def _alike_neighbours(thumbnails: np.ndarray) -> Iterator[tuple[int, int]]:
+    for gap in range(1, NEIGHBOUR_REACH + 1):
+        correlations = np.einsum("nk,nk->n", thumbnails[:-gap], thumbnails[gap:], dtype=np.float32)
+        yield from ((first, first + gap) for first in np.flatnonzero(correlations > NEIGHBOURS).tolist())
+
+
+class _Groups:
+    """A union-find forest over the frames' positions."""
+
+    def __init__(self, count: int) -> None:
+        self._parents = list(range(count))
+
+    def _root(self, index: int) -> int:
+        while self._parents[index] != index:
+            self._parents[index] = self._parents[self._parents[index]]
+            index = self._parents[index]
+        return index
+
+    def numbers(self, start: int = 0, stop: int | None = None) -> list[int]:
+        """Each frame's group, as the position of its first frame."""
+        return [self._root(index) for index in range(len(self._parents))[start:stop]]
+
+    def join(self, pairs: Iterable[tuple[int, int]]) -> None:
+        for pair in pairs:
+            earlier, later = sorted(map(self._root, pair))
+            self._parents[later] = earlier
+
+    def join_equal(self, keys: Sequence[str]) -> None:
+        firsts: dict[str, int] = {}
+        self.join((firsts.setdefault(key, index), index) for index, key in enumerate(keys))
+
+    def join_twins(self, thumbnails: np.ndarray) -> None:
+        for start in range(0, len(thumbnails), BLOCK):
+            following = thumbnails[start : start + TWIN_REACH].astype(np.float32)
+            groups = np.array(self.numbers(start, start + TWIN_REACH))
+            for row, are_twins in enumerate(following[:BLOCK] @ following.T > TWINS):
+                # By groups, because under a still camera every frame is the twin of every other.
+                if len(met := np.unique(groups[are_twins])) > 1:
+                    self.join((start + row, group) for group in met.tolist())
+                    groups[np.isin(groups, met)] = met[0]
