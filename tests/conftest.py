@@ -2,6 +2,7 @@ import hashlib
 import logging
 import os
 import shutil
+import signal
 from functools import cache
 from pathlib import Path
 
@@ -16,9 +17,10 @@ import dformerpp
 from dformerpp.console import log
 from dformerpp.data.scenes import render_dataset, render_scene
 from dformerpp.extras import NO_TELEMETRY
+from dformerpp.models import sizes
 from dformerpp.weights import encoders
 from estimators import save_estimator
-from support import QUICK
+from support import QUICK, SmallEncoder
 
 os.environ.update(NO_TELEMETRY)  # tests import those libraries directly too
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
@@ -65,10 +67,17 @@ def scene():
 @pytest.fixture
 def said(caplog):
     """What dformerpp has told the user so far."""
-    log.addHandler(caplog.handler)
     with caplog.at_level(logging.INFO, log.name):
         yield lambda: caplog.text
-    log.removeHandler(caplog.handler)
+
+
+@pytest.fixture(autouse=True)
+def library_mode():
+    """The command sets up its process for good, and some tests run it in this one."""
+    handler = signal.getsignal(signal.SIGTERM)
+    yield
+    log.propagate = True
+    signal.signal(signal.SIGTERM, handler)
 
 
 @pytest.fixture
@@ -125,3 +134,12 @@ def photos(tmp_path_factory):
                 Image.fromarray(rgb).save(root / "ImageNet" / split / name / f"{number}.JPEG")
                 Image.fromarray(depth).save(root / "Depth_ImageNet" / split / name / f"{number}_depth.jpg")
     return root / "ImageNet"
+
+
+@pytest.fixture(scope="module")
+def small_model():
+    """The name of a registered model that is quicker than nano."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sizes, "_registered", {})
+        dformerpp.register_encoder("small", SmallEncoder)
+        yield "small"

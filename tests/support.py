@@ -3,7 +3,14 @@ import sys
 
 import numpy as np
 import torch
+from PIL import Image
 from safetensors.torch import load_file
+
+from dformerpp.data.dataset import Dataset
+from dformerpp.data.scenes import CLASSES
+from dformerpp.models import RGBDEncoder
+from dformerpp.training.plan import make_plan
+from dformerpp.training.settings import read_recipe
 
 QUICK = {"model": "dformerpp-nano", "size": "48x64", "steps": 4, "batch_size": 4, "validations": 1, "keep": "best"}
 PRETRAINING = {"model": "dformerpp-nano", "size": "32x32", "steps": 3, "batch_size": 4, "validations": 1}
@@ -35,3 +42,36 @@ def tensors_of(folder):
 
 def assert_same_weights(first, second):
     torch.testing.assert_close(tensors_of(first), tensors_of(second), rtol=0, atol=0)
+
+
+class SmallEncoder(RGBDEncoder):
+    """Three convolutions, which train and export in seconds."""
+
+    widths = (16, 16, 16)
+
+    def __init__(self, variant):
+        super().__init__(variant)
+        self.layers = torch.nn.ModuleList(torch.nn.Conv2d(n, 16, 3, 2, 1) for n in (4, 16, 16))
+
+    def features(self, rgb, depth):
+        maps = [torch.cat([rgb, 3 * depth], 1)]
+        for layer in self.layers:
+            maps.append(layer(maps[-1]).relu())
+        return [each.permute(0, 2, 3, 1) for each in maps[1:]]
+
+
+def save(path, pixels, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    np.save(path, pixels) if path.suffix == ".npy" else Image.fromarray(pixels).save(path, **options)
+    return path
+
+
+def describe(root, more=""):
+    """Writes the dataset.yaml of rendered scenes."""
+    (root / "dataset.yaml").write_text(f"classes: {CLASSES}\n{more}", "utf-8")
+    return root
+
+
+def plan_for(root, recipe=None, processes=1, **overrides):
+    overrides = {"model": "dformerpp-nano"} | overrides
+    return make_plan(Dataset(root), read_recipe(recipe), overrides, torch.device("cpu"), processes)[0]

@@ -1,8 +1,10 @@
 import base64
 import io
 import json
+import shutil
 from itertools import groupby
 
+import cv2
 import numpy as np
 import pycocotools.mask
 import pytest
@@ -15,6 +17,7 @@ from dformerpp import InputError
 from dformerpp.data.dataset import Dataset
 from dformerpp.data.scenes import render_scene
 from dformerpp.preparation import coco
+from support import save
 
 SIZE = (24, 32)
 
@@ -183,3 +186,142 @@ def test_faulty_coco_regions_are_refused(segmentation, message, tmp_path):
     coco_file(tmp_path / "result.json", ["a.png"], [(0, 1, segmentation)], {1: "cup"})
     with pytest.raises(InputError, match=message):
         dformerpp.prepare("coco", tmp_path, tmp_path / "out")
+
+
+CUP = [("cup", "rectangle", [[1, 1], [3, 3]])]
+
+
+def tree(root, *paths):
+    """Each colour or depth file shows a scene of its own. Returns the depth files' bytes."""
+    for seed, path in enumerate(paths):
+        scene = render_scene(seed, SIZE)
+        save(root / f"{path.rstrip('*')}.png", scene.depth if "depth" in path else scene.rgb)
+        if path.endswith("*"):
+            labelme(root / f"{path.rstrip('*')}.json", CUP)
+    return {(root / f"{path}.png").read_bytes(): path for path in paths if "depth" in path}
+
+
+@pytest.mark.parametrize(
+    ("source", "paths", "expected"),
+    [
+        ("rgb", ["rgb/kitchen/1*", "rgb/hall/1", "depth/hall/1", "depth/kitchen/1"], ["depth/kitchen/1"]),
+        ("rgb", ["rgb/a/1*", "rgb/b/2*", "depth/1", "depth/2"], ["depth/1", "depth/2"]),
+        ("rgb", ["rgb/1*", "depth/aligned/1"], ["depth/aligned/1"]),
+        (".", ["a/rgb/1*", "b/rgb/1*", "a/depth/1", "b/depth/1"], ["a/depth/1", "b/depth/1"]),
+        (".", ["1-color*", "1-depth", "2-depth"], ["1-depth"]),
+        ("rgb", ["rgb/kitchen/7*", "rgb/hall/3*", "depth/hall/3", "depth/hall/7"], None),
+        ("rgb", ["rgb/kitchen/7*", "rgb/7", "depth/7"], None),
+        ("rgb", ["rgb/kitchen/7*", "depth/7", "depth/hall/3"], None),
+        ("rgb", ["rgb/kitchen/7*", "rgb/hall/7", "depth/7"], None),
+        ("kitchen", ["kitchen/7*", "hall/7", "depth/hall/7"], None),
+        ("extra", ["extra/7*", "rgb/7", "depth/7"], None),
+    ],
+)
+def test_each_frame_gets_its_own_depth_or_is_refused(source, paths, expected, tmp_path):
+    origins = tree(tmp_path / "data", *paths)
+    if expected is None:
+        with pytest.raises(InputError, match=r"no depth for \S*7\.png"):
+            dformerpp.prepare("labelme", tmp_path / "data" / source, tmp_path / "out")
+        return
+    dataset = Dataset(dformerpp.prepare("labelme", tmp_path / "data" / source, tmp_path / "out"))
+    assert [origins[file.read_bytes()] for file in dataset.depth_files.values()] == expected
+
+
+def test_annotated_copies_get_the_depth_of_their_originals(tmp_path):
+    tree(tmp_path, "chosen/7*", "depth/7")
+    save(tmp_path / "rgb/7.png", render_scene(0, SIZE).rgb)
+    assert list(Dataset(dformerpp.prepare("labelme", tmp_path / "chosen", tmp_path / "out")).depth_files) == ["7"]
+
+
+def test_finding_the_images_of_many_clips_looks_at_each_once(tmp_path, monkeypatch):
+    tree(tmp_path, *(f"{role}/seq{n}/0" for n in range(20) for role in ("images", "depth")))
+    coco_file(tmp_path / "a.json", [f"seq{n}/0.png" for n in range(20)], [(0, 1, [box(0, 0, 9, 9)])], {1: "cup"})
+    looks, split_of = [], coco._split_of
+    monkeypatch.setattr(coco, "_split_of", lambda path: looks.append(path) or split_of(path))
+    out = dformerpp.prepare("coco", tmp_path, tmp_path / "out")
+    assert (out / "Depth/seq7/0.png").read_bytes() == (tmp_path / "depth/seq7/0.png").read_bytes()
+    assert len(looks) <= 2 * 20
+
+
+@pytest.mark.parametrize("image_path", ["../rgb/1.png", "../rgb/other.png"])
+def test_a_rendered_mask_never_becomes_the_colour_image(image_path, tmp_path):
+    tree(tmp_path, "rgb/1", "rgb/other", "depth/1", "depth/other")
+    save(tmp_path / "labels/1.png", render_scene(0, SIZE).labels)
+    labelme(tmp_path / "labels/1.json", CUP, imagePath=image_path)
+    (colour,) = (dformerpp.prepare("labelme", tmp_path / "labels", tmp_path / "out") / "RGB").iterdir()
+    assert colour.read_bytes() == (tmp_path / "labels" / image_path).read_bytes()
+    shutil.rmtree(tmp_path / "rgb")
+    with pytest.raises(InputError, match="image that is missing"):
+        dformerpp.prepare("labelme", tmp_path / "labels", tmp_path / "again")
+
+
+def test_rotated_boxes_rounded_masks_and_vast_circles(tmp_path):
+    save_frames(tmp_path, ["a"])
+    shapes = [
+        ("a", "circle", [[-999_000, 12], [3.5, 12]]),
+        ("b", "rotation", [[10, 2], [14, 2], [14, 5], [10, 5]]),
+        ("c", "quadrilateral", [[20, 2], [24, 2], [24, 5], [20, 5]]),
+        ("d", "mask", [[20.7, 10.7], [21.7, 10.7]], encoded(np.uint8([[1, 1]]))),
+    ]
+    labelme(tmp_path / "a.json", shapes)
+    expected = np.zeros(SIZE, np.uint8)
+    expected[:, :4], expected[2:6, 10:15], expected[2:6, 20:25], expected[11, 21:23] = 1, 2, 3, 4
+    np.testing.assert_array_equal(labels_of(dformerpp.prepare("labelme", tmp_path, tmp_path / "out"), "a"), expected)
+
+
+@pytest.mark.parametrize(("shape", "message"), [((None, "polygon"), "no class name"), (("cup", "cuboid"), "unknown")])
+def test_a_shape_without_a_name_or_of_an_unknown_kind_is_refused(shape, message, tmp_path):
+    save_frames(tmp_path, ["a"])
+    labelme(tmp_path / "a.json", [(*shape, [[1, 1], [9, 1], [5, 9]])])
+    with pytest.raises(InputError, match=message):
+        dformerpp.prepare("labelme", tmp_path, tmp_path / "out")
+
+
+def test_coco_rectangles_and_coordinates_as_text(tmp_path):
+    save_frames(tmp_path, ["a"])
+    regions = [(0, 1, [[str(number) for number in box(0, 0, 2, 2)]]), (0, 2, []), (0, 3, [])]
+    coco_file(tmp_path / "a.json", ["a.png"], regions, {1: "a", 2: "b", 3: "c"})
+    stored = json.loads((tmp_path / "a.json").read_text())
+    stored["annotations"][1]["bbox"] = [4, 4, 6, 2]
+    stored["annotations"][2] |= {"bbox": [20, 10, 8, 4], "attributes": {"rotation": 90}}
+    (tmp_path / "a.json").write_text(json.dumps(stored))
+    expected = np.zeros(SIZE, np.uint8)
+    expected[:2, :2], expected[4:6, 4:10], expected[8:16, 22:26] = 1, 2, 3
+    np.testing.assert_array_equal(labels_of(dformerpp.prepare("coco", tmp_path, tmp_path / "out"), "a"), expected)
+
+
+def test_label_studios_names_and_its_size_before_an_exif_turn(tmp_path):
+    scene, turned = render_scene(0, SIZE), Image.Exif()
+    turned[0x0112] = 6
+    save(tmp_path / "images/1a2b3c4d-a.jpg", scene.rgb, exif=turned)
+    save(tmp_path / "depth/a.png", scene.depth)
+    coco_file(tmp_path / "result.json", ["images/1a2b3c4d-a.jpg"], [(0, 1, [box(0, 0, 16, 6)])], {1: "cup"})
+    expected = np.zeros((32, 24), np.uint8)
+    expected[:8, :12] = 1  # half the width and a quarter of the height
+    dataset = Dataset(dformerpp.prepare("coco", tmp_path / "result.json", tmp_path / ".out"))
+    np.testing.assert_array_equal(dataset.read("1a2b3c4d-a").labels, expected)
+    (tmp_path / "result.json").rename(tmp_path / "another-tool.json")
+    with pytest.raises(InputError, match="EXIF tag"):
+        dformerpp.prepare("coco", tmp_path, tmp_path / "out")
+
+
+@pytest.mark.parametrize("copies", [["same"], ["flipped", "same", "cropped"], ["flipped"], ["cropped"]])
+def test_only_the_true_one_of_roboflows_copies_gets_the_depth(copies, tmp_path):
+    scene, source = render_scene(1, (120, 160)), tmp_path / "export"
+    pictures = {"same": scene.rgb, "flipped": scene.rgb[:, ::-1], "cropped": cv2.resize(scene.rgb[9:, 12:], (160, 120))}
+    names = [f"frame-1_jpg.rf.{number:032x}.jpg" for number in range(len(copies))]
+    for name, copy in zip(names, copies, strict=True):
+        save(source / "train" / name, pictures[copy])
+    save(source / "depth/frame.1.png", scene.depth)
+    stored = {
+        "images": [{"id": number, "file_name": name} for number, name in enumerate(names)],
+        "annotations": [{"image_id": 0, "category_id": 1, "segmentation": [box(0, 0, 9, 9)]}],
+        "categories": [{"id": 1, "name": "cup"}],
+    }
+    (source / "train/_annotations.coco.json").write_text(json.dumps(stored))
+    if "same" not in copies:
+        with pytest.raises(InputError, match="flipped and cropped copies"):
+            dformerpp.prepare("coco", source, tmp_path / "out")
+        return
+    kept = (dformerpp.prepare("coco", source, tmp_path / "out") / "RGB").iterdir()
+    assert [file.name for file in kept] == [names[copies.index("same")]]

@@ -93,7 +93,7 @@ def test_a_conversion_that_was_stopped_goes_on(nyu, tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         dformerpp.prepare("nyu", nyu, tmp_path / "out")
     assert not (tmp_path / "out/dataset.yaml").exists()
-    saved.append((tmp_path / "out/Label/0.png").stat().st_ino)
+    saved.append((tmp_path / "out/.preparing/Label/0.png").stat().st_ino)
     assert len(prepared("nyu", nyu).colour_files) == 3
     assert (tmp_path / "out/Label/0.png").stat().st_ino == saved[0]
 

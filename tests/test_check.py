@@ -168,3 +168,14 @@ def test_the_contact_sheet_draws_the_depths_edge_where_it_lies(tmp_path):
 def test_a_link_to_a_folder_above_repeats_no_frame(own_scenes):
     (own_scenes / "RGB/again").symlink_to(own_scenes / "RGB")
     assert len(Dataset(own_scenes).colour_files) == 32
+
+
+def test_palettes_in_another_order_are_ambiguous(own_scenes):
+    colours = np.random.default_rng(0).integers(0, 256, (9, 3), np.uint8)
+    for name, order in ("00000", np.arange(9)), ("00001", np.r_[0, 8:0:-1]):
+        image = Image.fromarray(order[np.asarray(Image.open(own_scenes / f"Label/{name}.png"))].astype(np.uint8))
+        image.putpalette(colours[order].tobytes())
+        image.save(own_scenes / f"Label/{name}.png")
+    assert re.search(
+        "00001.png has the colours .* in another order", messages(dformerpp.check(own_scenes, None).faults)
+    )

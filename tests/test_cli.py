@@ -94,7 +94,7 @@ def test_evaluate_prints_a_table(cli, run, scenes):
         ("train {out} --out {out}", "is not a folder"),
         ("train {scenes} --out {out} --set steps", "KEY=VALUE"),
         ("train {scenes} --out {out} --recipe nyu", "paper-nyu"),
-        ("predict {scenes}/RGB {scenes}/Depth --weights {run} --out {out} --intrinsics 5,5,3,2", "--depth-unit"),
+        ("predict {scenes}/RGB --weights {run} --out {out} --intrinsics 5,5,3,2", "--depth-unit"),
         ("prepare labelmee {scenes} --out {out}", "Did you mean 'labelme'"),
         ("prepare coco {scenes} --out {out}", "holds no COCO file"),
         ("demo --out {scenes}", "not empty"),

@@ -10,9 +10,9 @@ from dformerpp import InputError
 from dformerpp.data.augmentation import View
 from dformerpp.data.dataset import Dataset
 from dformerpp.data.description import read_description
+from dformerpp.data.holdout import hold_out
 from dformerpp.data.labels import IGNORED, Classes
 from dformerpp.data.scenes import CABINET, CLASSES, PICTURE, render_scene
-from dformerpp.data.holdout import hold_out
 from dformerpp.data.splits import read_split
 from dformerpp.training.plan import make_plan
 from dformerpp.training.settings import read_recipe

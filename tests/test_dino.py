@@ -25,7 +25,7 @@ from dformerpp.models.upsampling import GuidedUpsampler
 from dformerpp.training.loop import Loop
 from dformerpp.training.settings import read_recipe
 from dformerpp.weights import sources
-from support import agreement, assert_same_weights, command, relative_error, tensors_of
+from support import agreement, assert_same_weights, command, plan_for, relative_error, tensors_of
 
 SMALL = "dformerpp-dino-small"
 SETTINGS = {"size": "56x75", "steps": 7, "batch_size": 4, "views": 3, "validations": 1, "keep": "best"}
@@ -69,7 +69,7 @@ def test_the_cache_follows_frames_and_settings(dino_run, own_scenes, tmp_path, e
     Image.new("RGB", (64, 48), "red").save(own_scenes / "RGB/00024.png")  # a validation frame
     train(own_scenes, tmp_path / "frame")
     assert len(encoded) == 1
-    train(own_scenes, tmp_path / "order", {"channel_order": "bgr", "steps": 1})
+    train(own_scenes, tmp_path / "size", {"size": "56x70", "steps": 1})
     assert len(encoded) == 1 + 4 + 3
 
 
@@ -93,7 +93,7 @@ def test_unfreezing_trains_and_stores_the_encoder(dino_run, random_encoder, scen
     assert dformerpp.Segmenter(run).predict(scene.rgb, scene.depth).labels.shape == (96, 128)
 
 
-def test_the_defaults_are_the_bundled_weights(dino_run, scenes, tmp_path, monkeypatch, said, scene):
+def test_the_defaults_are_the_bundled_weights(dino_run, scenes, own_scenes, tmp_path, monkeypatch, said, scene):
     shutil.copytree(dino_run / "best", tmp_path / "nyu-small")
     monkeypatch.setattr(sources, "BUNDLED_FOLDER", tmp_path)
     predictions = [dformerpp.Segmenter(weights).predict(scene.rgb, scene.depth) for weights in (None, dino_run)]
@@ -102,6 +102,9 @@ def test_the_defaults_are_the_bundled_weights(dino_run, scenes, tmp_path, monkey
     assert f"Training {SMALL} from nyu-small" in said()
     chosen = read_recipe(tmp_path / "run/settings.yaml")
     assert (chosen.lr, chosen.token_dropout, chosen.drop_path) == (6e-4, 0.5, 0.5)  # for few frames
+    (own_scenes / "dataset.yaml").write_text("ignore: [4, 5, 6, 7, 8]\nclasses: {1: wall, 2: floor, 3: sky}")
+    other_classes = plan_for(own_scenes, model=SMALL).settings
+    assert (other_classes.init, other_classes.lr) == ("nyu-small", 3e-3)
 
 
 def test_the_bundled_weights_are_whole_small_and_pinned():

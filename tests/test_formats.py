@@ -3,7 +3,10 @@
 Tensors are too large to keep, so they are drawn from their stored names and shapes.
 """
 
+import base64
 import json
+import subprocess
+import sys
 import zlib
 from pathlib import Path
 
@@ -12,15 +15,17 @@ import onnx
 import pytest
 import safetensors.torch
 import torch
+from PIL import Image
 
 import dformerpp
+from dformerpp.data.dataset import Dataset
 from dformerpp.data.estimated import estimator_of
 from dformerpp.training.optimizers import create_optimizer
 from dformerpp.training.run import Run
 from dformerpp.weights.exports import ENCODER_INPUTS, FEATURES
 from dformerpp.weights.sources import load_weights
 from parity import seeded
-from support import relative_error
+from support import QUICK, relative_error
 
 HERE = Path(__file__).parent
 
@@ -38,6 +43,10 @@ def drawn(shapes):
         ).float()
 
     return {key: one(key, shape) for key, shape in shapes.items()}
+
+
+def holds_all_of(new, old):
+    return all(holds_all_of(new[key], value) for key, value in old.items()) if isinstance(old, dict) else new == old
 
 
 def probabilities(stored, folder):
@@ -90,7 +99,7 @@ def test_a_pretraining_run_opens(tmp_path):
     state = Run(tmp_path).load()
     assert (state.step, state.plan.objective, state.plan.config.labels) == (2, "classify", None)
     Run(tmp_path).save(state)
-    assert torch.load(tmp_path / "state.pt")["plan"].items() >= stored["plan"].items()
+    assert holds_all_of(torch.load(tmp_path / "state.pt")["plan"], stored["plan"])
 
 
 def test_an_exports_description_opens(tmp_path):
@@ -103,5 +112,80 @@ def test_an_exports_description_opens(tmp_path):
     assert (*ENCODER_INPUTS, FEATURES) == ("normalised_rgb", "encoded_depth", "features_")  # stored graphs have these
 
 
+def test_an_older_export_for_inverse_depth_reads_depth_so(tmp_path):
+    model, texts = onnx.ModelProto(), read("format-2/export")
+    onnx.helper.set_model_props(model, texts | {"export.json": texts["export.json"].replace('"metric"', '"inverse"')})
+    onnx.save(model, tmp_path / "model.onnx")
+    assert load_weights(tmp_path / "model.onnx").config.usual_depth.unit == "inverse"
+
+
+def test_a_dataset_of_the_first_releases_reads_and_hashes_as_it_did(tmp_path):
+    stored = read("format-2/dataset")
+    for name, content in stored["files"].items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(base64.b64decode(content))
+    dataset = Dataset(tmp_path)
+    assert dataset.splits == stored["splits"]
+    assert dataset.digest(list(stored["frames"])) == stored["digest"]  # or its runs could not resume
+    for name, expected in stored["frames"].items():
+        frame = dataset.read(name)
+        assert expected["fingerprint"] in dataset.fingerprints(name)
+        assert (frame.rgb.tolist(), frame.labels.tolist()) == (expected["rgb"], expected["labels"])
+        np.testing.assert_array_equal(frame.depth.values, expected["depth"])
+
+
 def test_a_record_of_estimated_depth_opens():
     assert estimator_of(HERE / "format-2") == "some/estimator"
+
+
+# Run by the released code. It leaves a stopped run, a finished one, what they predict and, if it can, exports.
+AS_RELEASED = """
+import json, signal, sys
+from pathlib import Path
+import numpy as np
+import dformerpp
+from dformerpp.data.scenes import render_dataset
+from dformerpp.training.loop import Loop
+
+assert Path(dformerpp.__file__).is_relative_to(Path.cwd())
+render_dataset(Path("data"), {"train": 12, "test": 3}, size=(48, 64))
+settings = json.loads(sys.argv[1])
+dformerpp.train("data", "whole", settings=settings, device="cpu")
+weights = ["whole"]
+if hasattr(dformerpp, "export"):
+    weights.append(dformerpp.export("whole", out="model.onnx", depth_kind="inverse").path)
+    weights.append(dformerpp.export("whole", out="model.xml", format="openvino").path)
+for each in weights:
+    unit = "inverse" if str(each).endswith("onnx") else None
+    result = dformerpp.Segmenter(each, "cpu").predict("data/RGB/00012.png", "data/Depth/00012.png", depth_unit=unit)
+    np.save(f"{each}.npy", result.probabilities)
+np.save("confusion.npy", dformerpp.evaluate("data", "whole", split="val", device="cpu").confusion)
+update = Loop._update
+Loop._update = lambda *arguments: signal.raise_signal(signal.SIGINT) or update(*arguments)
+try:
+    dformerpp.train("data", "stopped", settings=settings, device="cpu")
+except dformerpp.Interrupted:
+    pass
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("commit", "exports"), [("da3ae42", []), ("8e78043", ["model.onnx", "model.xml"])])
+def test_what_a_release_itself_writes_opens_whole(commit, exports, tmp_path):
+    archive = subprocess.run(["git", "archive", f"{commit}:src"], capture_output=True, cwd=HERE.parent)
+    if archive.returncode:
+        pytest.skip("needs the repository's history")
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=tmp_path, check=True)
+    subprocess.run([sys.executable, "-c", AS_RELEASED, json.dumps(QUICK)], cwd=tmp_path, check=True)
+
+    data = tmp_path / "data"
+    frame = [np.asarray(Image.open(data / role / "00012.png")) for role in ("RGB", "Depth")]
+    for name in "whole", *exports:
+        found = dformerpp.Segmenter(tmp_path / name, "cpu").predict(*frame).probabilities
+        assert relative_error(found, np.load(tmp_path / f"{name}.npy")) < 1e-5
+    scores = dformerpp.evaluate(data, tmp_path / "whole", split="val", device="cpu")
+    assert np.abs(scores.confusion - np.load(tmp_path / "confusion.npy")).sum() <= 0.002 * scores.confusion.sum()
+    assert dformerpp.evaluate(data, tmp_path / "whole", split="train", device="cpu").trained_frames == 11
+    resumed = dformerpp.train(data, tmp_path / "stopped", resume=True, device="cpu")
+    losses = [[row["loss"] for row in Run(run).load().history] for run in (resumed.run, tmp_path / "whole")]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-3)

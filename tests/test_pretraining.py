@@ -131,7 +131,7 @@ def test_geometry_moves_both_inputs_and_colour_changes_spare_depth(monkeypatch):
 def test_erasing_leaves_depth_whole(photos):
     index, plan = planned(photos, model="dformerpp-nano", crop=(32, 32))
     plain, erased = (
-        PhotoSamples(index.train, plan.config, plan.settings.model_copy(update={"erasing": share}))._sample(3)[0]
+        PhotoSamples(index.train, plan.config, plan.settings.model_copy(update={"erasing": share}))[3][0]
         for share in (0, 1)
     )
     assert torch.equal(plain[3], erased[3])

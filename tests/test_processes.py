@@ -83,7 +83,8 @@ def free_port():
 
 @pytest.mark.slow
 def test_two_nodes_in_the_environment_that_srun_sets(scenes, two_process_run, tmp_path):
-    job = {"NTASKS": 2, "STEP_NUM_TASKS": 2, "STEP_NUM_NODES": 2, "NNODES": 2, "NTASKS_PER_NODE": 1, "LOCALID": 0}
+    # As `srun -n 2` inside a larger allocation of salloc.
+    job = {"NTASKS": 2, "STEP_NUM_TASKS": 2, "STEP_NUM_NODES": 2, "NNODES": 4, "JOB_NAME": "interactive", "LOCALID": 0}
     common = ONE_THREAD | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     tasks = [
         start(
@@ -95,6 +96,22 @@ def test_two_nodes_in_the_environment_that_srun_sets(scenes, two_process_run, tm
     outputs = [task.communicate(timeout=300) for task in tasks]
     assert [stdout.count("Weights:") for stdout, _ in outputs] == [1, 0], outputs
     assert_same_weights(tmp_path / "last", two_process_run / "last")
+
+
+@pytest.mark.slow
+def test_a_signal_to_every_process_saves_as_slurm_sends_it(scenes, tmp_path):
+    arguments = training(scenes, tmp_path, "--devices", "2", "--set", "workers=2", "--set", "steps=200")
+    process = start(arguments, env=ONE_THREAD, start_new_session=True)
+    wait_for_steps(process, tmp_path, 2)
+    os.killpg(process.pid, signal.SIGTERM)
+    assert "Stopped, and saved" in process.communicate(timeout=120)[1]
+
+
+@pytest.mark.slow
+def test_several_processes_start_from_a_notebook(scenes, two_process_run, monkeypatch):
+    monkeypatch.setattr("lightning_fabric.connector._IS_INTERACTIVE", True)
+    shared, alone = (dformerpp.evaluate(scenes, two_process_run, device="cpu", devices=count) for count in (2, 1))
+    assert shared.as_dict() == alone.as_dict()
 
 
 # Starts the command, and kills it without warning at the given call of `fsync` or a given time after its first step.
@@ -145,11 +162,10 @@ def test_a_killed_run_ends_as_an_unbroken_one(scenes, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_mistake_found_by_a_child_process_is_one_message(scenes, two_process_run):
-    with Run(two_process_run).claimed():
-        done = command(*training(scenes, two_process_run, "--devices", "2"))
+def test_a_mistake_found_by_a_child_process_is_one_message(scenes, tmp_path):
+    done = command(*training(scenes, tmp_path, "--devices", "2", "--set", "lr=1e30"))
     assert done.returncode == 1
-    assert "Error: Another process is training" in done.stderr
+    assert "Error: The loss or its gradient is not finite" in done.stderr
     assert "Traceback" not in done.stderr
 
 

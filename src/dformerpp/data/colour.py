@@ -30,7 +30,7 @@ def read_colour(source: ImageSource, channel_order: str = "rgb") -> tuple[np.nda
             pixels = np.asarray(image if deep or image.mode == "RGB" else image.convert("RGBA"))
             if image.format == "TIFF":  # the one format that Pillow turns upright as it decodes
                 pixels = upright(pixels, {6: 8, 8: 6}.get(orientation, orientation))
-            if not deep and image.format in MAY_HOLD_16_BITS and pixels[..., :3].max() < 64 and image is not source:
+            if not deep and image.format in MAY_HOLD_16_BITS and pixels[..., :3].max() <= 64 and image is not source:
                 pixels = _with_low_bytes(Path(name), pixels)
         source, channel_order = pixels.astype(np.uint16) if pixels.dtype.kind in "iu" and deep else pixels, "rgb"
     pixels = as_array(source, name)

@@ -7,7 +7,7 @@ from dformerpp.models.preprocessing import FARTHEST_DEPTH
 
 # The largest numbers of uint16 and float16. They keep their meaning when the map is converted to another type.
 SATURATED, SATURATED_HALF = 65535, 65504
-FAR_PLANE_GAP = 10
+FAR_PLANE_GAP, SMALLEST_PART = 10, 0.02
 SAMPLED_ROWS, FEWEST_LEVELS = 32, 16
 SMOOTHER_BY = 16
 BRIGHTER_BELOW, MOSTLY_BRIGHT_THINGS = 0.5, 0.9
@@ -15,16 +15,19 @@ THUMBNAIL, WIDEST_THING = (64, 48), 33
 
 
 def far_plane(stored: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """Where a sensor or renderer saw nothing and wrote its largest number, or one far beyond all the others."""
+    """Where a sensor or renderer saw nothing and wrote its largest number, or one number far beyond the scene."""
     beyond = (values == SATURATED) | (values >= FARTHEST_DEPTH)
     if stored.dtype.kind == "f":
         beyond |= values == SATURATED_HALF
     elif stored.itemsize > 1:
         beyond |= stored == np.iinfo(stored.dtype).max
-    farthest = values.max(where=~beyond & (values > 0), initial=0)
-    others = values[values < farthest]
-    if len(others) and 0 < FAR_PLANE_GAP * others.max() < farthest:
-        beyond |= values == farthest
+    measured = ~beyond & (values > 0)
+    plane = values == values.max(where=measured, initial=0)
+    if np.count_nonzero(plane) > SMALLEST_PART * values.size:
+        others = values[measured & ~plane]
+        is_scene = len(others) > SMALLEST_PART * values.size and others.min() < others.max()
+        if is_scene and FAR_PLANE_GAP * others.max() < values[plane][0]:
+            beyond |= plane
     return beyond
 
 

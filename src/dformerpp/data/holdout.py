@@ -1,6 +1,7 @@
 """Choosing validation frames where there is no list of them."""
 
 from collections.abc import Collection, Mapping, Sequence
+from itertools import product
 
 import numpy as np
 
@@ -36,16 +37,21 @@ def hold_out(
     pixels = np.array([class_pixels[name] for name in names], float)
     shares = dict(zip(names, pixels / pixels.sum(0).clip(1), strict=True))
     most = max(MOST_OF_THE_FRAMES * len(names), 1.25 * count)
-    for grouping in groupings:
+    is_common = (pixels > 0).mean(0) >= COMMON_CLASS
+    # Small groups first, because what is held out is lost to training.
+    for grouping, largest in product(groupings, (min(2 * count, most), most)):
         groups: dict[int, list[str]] = {}
         for name in names:
             groups.setdefault(grouping[name], []).append(name)
         whole = [group for group in groups.values() if len(group) <= most and barred.isdisjoint(group)]
         held = kept.union(*(group for group in whole if not kept.isdisjoint(group)))
-        free = [group for group in whole if kept.isdisjoint(group)]
+        free = [group for group in whole if kept.isdisjoint(group) and len(group) <= largest]
         held = _extended(held, free, shares, count, most, NEARLY_ALL_OF_A_CLASS)
-        if len(held) >= count / 2:
-            held = _with_common_classes(held, free, shares, most)
+        if len(held) < count / 2:
+            continue
+        held = _with_classes(is_common, held, free, shares, most)
+        # The last grouping cuts through clips anyway, so it is not worth a score that lacks a common class.
+        if grouping is not groupings[-1] or np.sum([shares[name] for name in held], 0)[is_common].all():
             break
     else:
         singles = [[name] for name in names if name not in kept and name not in barred]
@@ -53,14 +59,17 @@ def hold_out(
     return [name for name in names if name in held]
 
 
-def _with_common_classes(
-    held: set[str], groups: Sequence[list[str]], shares: Mapping[str, np.ndarray], most_frames: float
+def _with_classes(
+    wanted: np.ndarray,
+    held: set[str],
+    groups: Sequence[list[str]],
+    shares: Mapping[str, np.ndarray],
+    most_frames: float,
 ) -> set[str]:
-    """One clip often shows one thing. A score is of little use without the classes that many frames have."""
-    is_common = np.mean([each > 0 for each in shares.values()], 0) >= COMMON_CLASS
+    """`held`, with small groups that bring the `wanted` classes. One clip often shows one thing only."""
     gone = np.sum([shares[name] for name in held], 0)
     for group in sorted(groups, key=len):
-        if not (missing := is_common & (gone == 0)).any() or len(held) + len(group) > most_frames:
+        if not (missing := wanted & (gone == 0)).any() or len(held) + len(group) > most_frames:
             break
         taken = np.sum([shares[name] for name in group], 0)
         if taken[missing].any() and (gone + taken)[taken > 0].max() <= MOST_OF_A_CLASS:

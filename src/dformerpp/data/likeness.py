@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import cv2
 import numpy as np
@@ -67,6 +68,17 @@ def sharing_a_group(names: Iterable[str], others: Iterable[str], grouping: Group
     """Those of `names` whose group holds one of the `others`."""
     taken = {grouping[name] for name in others}
     return [name for name in names if grouping[name] in taken]
+
+
+def with_a_twin(frames: Mapping[str, Likeness], others: Sequence[Likeness]) -> list[str]:
+    """Those of `frames` that look almost the same as one of the `others` itself, and not by way of a third."""
+    names, found = list(frames), set[str]()
+    for start in range(0, len(others), TWIN_REACH):
+        theirs = np.array([each.thumbnail for each in others[start : start + TWIN_REACH]], np.float32)
+        for some in (names[first : first + BLOCK] for first in range(0, len(names), BLOCK)):
+            ours = np.array([frames[name].thumbnail for name in some], np.float32)
+            found.update(compress(some, (ours @ theirs.T).max(1) > TWINS))
+    return [name for name in names if name in found]
 
 
 def _alike_neighbours(thumbnails: np.ndarray) -> Iterator[tuple[int, int]]:

@@ -20,7 +20,7 @@ _OPPOSITES = {one: other for pair in _PAIRS for one, other in (pair, pair[::-1])
 
 def _words(name: str) -> tuple[str, ...]:
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", name)
-    spaced = re.sub(r"^(left|right)|[\u5de6\u53f3]|\d+", r" \g<0> ", spaced.casefold())
+    spaced = re.sub(r"^(left(?!over)|right)|[\u5de6\u53f3]|\d+", r" \g<0> ", spaced.casefold())
     return tuple(re.findall(r"[^\W_]+", spaced))
 
 

@@ -166,6 +166,9 @@ class Survey:
             self.label_values.update({format_value(value, mask.coloured): n for value, n in counts.items()})
         if any(self._palette.setdefault(index, colour) != colour for index, colour in mask.palette.items()):
             self._suspects["palette"].append(file)
+            colours = {colour: index for index, colour in self._palette.items()}
+            if any(colours.get(colour, index) != index for index, colour in mask.palette.items()):
+                self._suspects["reordered"].append(file)
         if not (classes := self.dataset.description):
             return
         if strays := classes.strays(mask):
@@ -191,11 +194,19 @@ class Survey:
 
     def _judge_labels(self) -> None:
         findings, classes = self.findings, self.dataset.description
-        findings.warn(
-            "The palette of {files} differs from that of earlier masks, and palette masks are read by index. "
-            'If it is the colours that mean the classes, key them by colour in dataset.yaml: "#804080": road.',
-            [] if classes and classes.coloured else self._suspects["palette"],
-        )
+        if classes and self._suspects["reordered"]:
+            findings.fault(
+                "The palette of {files} has the colours of earlier masks in another order, so either the colours or "
+                'the indices mean the classes. Key them by colour in dataset.yaml, as in "#804080": road, '
+                "or save the masks as grey numbers.",
+                self._suspects["reordered"],
+            )
+        else:
+            findings.warn(
+                "The palette of {files} differs from that of earlier masks, and palette masks are read by index. "
+                'If it is the colours that mean the classes, key them by colour in dataset.yaml: "#804080": road.',
+                self._suspects["palette"],
+            )
         if not classes or not self.class_pixels:
             return
         totals = self.class_totals(list(self.class_pixels))

@@ -103,9 +103,10 @@ def _write_checked(
     # int8 is checked on frames that did not calibrate it, where there are enough.
     checked = frames[:CHECKED_FRAMES]
     calibrating = frames[CHECKED_FRAMES:] if len(frames) > 3 * CHECKED_FRAMES else frames
-    # It is made only once there is something to write, and has a fixed name, so that a kill leaves nothing for long.
+    # Under a fixed name, so that what a killed export leaves goes with the next.
     staging = path.with_name(f".{path.stem}.exporting")
     shutil.rmtree(staging, ignore_errors=True)
+    staging.mkdir()
     try:
         with quietly():
             run = _write(format, weights, interface, staging / path.name, calibrating)

@@ -1,14 +1,17 @@
 """Comparing a faster way to run some weights with PyTorch in fp32."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
+import cv2
 import numpy as np
 import torch
 
 from dformerpp.data.depth import interpret
-from dformerpp.data.frames import Frame
+from dformerpp.data.frames import Frame, colour_interpolation
 from dformerpp.data.images import Size
 from dformerpp.data.scenes import render_scene
+from dformerpp.inference.passes import working_size
 from dformerpp.inference.result import Result
 from dformerpp.inference.runtimes.exported import export_inputs
 from dformerpp.inference.score_map import ScoreMap
@@ -38,10 +41,20 @@ def probability_error(
 
     def pair(frame: Frame) -> tuple[np.ndarray, np.ndarray]:
         logits = torch.tensor(run(export_inputs(frame, weights.config, interface)))[0]
+        frame = _enlarged(frame, working_size(weights.config, frame.size))
         found = Result(frame, ScoreMap.whole(logits, frame.size), weights.require_classes())
         return found.probabilities, segmenter.segment(frame).probabilities
 
     return relative_error(map(pair, frames))
+
+
+def _enlarged(frame: Frame, size: Size) -> Frame:
+    """OpenCV enlarges 8 bits in fixed point, which leaves a tenth of the pixels a level off. A graph does not."""
+    if colour_interpolation(frame.size, size) != cv2.INTER_LINEAR:
+        return frame
+    return replace(
+        frame, rgb=cv2.resize(frame.rgb.astype(np.float32), size[::-1]).round().astype(np.uint8), labels=None
+    )
 
 
 def relative_error(pairs: Iterable[tuple[np.ndarray, np.ndarray]]) -> float:

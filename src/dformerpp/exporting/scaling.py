@@ -19,12 +19,14 @@ class FrameScaling(nn.Module):
         self.colour = _Resize(*sizes, colour_interpolation(*sizes))
         self.nearest = _Resize(*sizes, cv2.INTER_NEAREST_EXACT)
         self.smooth = _Resize(*sizes, cv2.INTER_LINEAR) if sizes[1][0] > sizes[0][0] else None
+        self.rounds_halves_up = sizes[0] == (2 * sizes[1][0], 2 * sizes[1][1])  # as OpenCV does in that one case
         self.least_depth = 0 if interface.depth_kind == "metric" else -FARTHEST_DEPTH
 
     def forward(self, rgb: Tensor, depth: Tensor) -> tuple[Tensor, Tensor]:
         """Both as float32, in the layout in which they came."""
         # TensorRT takes uint8 only if the first thing done to it is a cast.
-        colour = (self.colour(rgb.float()) + 0.5).floor()
+        colour = self.colour(rgb.float())
+        colour = (colour + 0.5).floor() if self.rounds_halves_up else colour.round()
         depth = depth[..., None]
         if self.smooth is None:
             return colour, self.nearest(depth)[..., 0]

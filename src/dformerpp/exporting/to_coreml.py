@@ -60,7 +60,6 @@ def write_coreml(weights: Weights, interface: Interface, path: Path) -> None:
         skip_model_load=True,
     )
     model.user_defined_metadata.update(metadata(weights, interface))
-    path.parent.mkdir(exist_ok=True)
     model.save(str(path))
 
 

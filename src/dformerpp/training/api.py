@@ -41,8 +41,9 @@ def train(
         Interrupted: after Ctrl-C or SIGTERM, once the state is saved.
     """
     job = Job(Path(out), recipe, settings, device, devices, resume, model=model, init=init, teacher=teacher)
+    task = Segment(Path(dataset), Dataset(dataset, needs_depth=False))
     with job.opened():
-        return job.run(Segment(Path(dataset), Dataset(dataset, needs_depth=False)))
+        return job.run(task)
 
 
 def pretrain(

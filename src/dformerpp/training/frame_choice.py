@@ -9,7 +9,7 @@ import numpy as np
 from dformerpp.console import log
 from dformerpp.data.dataset import Dataset
 from dformerpp.data.holdout import hold_out
-from dformerpp.data.likeness import Grouping, Groups, sharing_a_group
+from dformerpp.data.likeness import Grouping, Groups, sharing_a_group, with_a_twin
 from dformerpp.data.survey import Survey, verify
 from dformerpp.errors import InputError, listing
 from dformerpp.files import READING_THREADS, read_ahead
@@ -30,10 +30,9 @@ def choose_frames(dataset: Dataset, holdout: float, ancestors: Sequence[Weights 
         raise InputError(f"{dataset.root} has no frames to train on. List some in train.txt and in no other list.")
     if leaked := [name for (first, _), shared in dataset.overlaps().items() if first == "train" for name in shared]:
         log.warning(f"Not training on {listing(leaked)}: val.txt or test.txt names them, as train.txt does.")
-    listed, test = dataset.listed_for_validation(), dataset.splits.get("test", [])
+    listed = dataset.listed_for_validation()
     survey = verify(dataset, [*names, *listed])
-    for reading in read_ahead(dataset.likeness, test, READING_THREADS):
-        reading.result()
+    test = _readable(dataset, dataset.splits.get("test", []))
     used = {*names, *listed, *test}
     groups = Groups.of({name: dataset.likeness(name) for name in dataset.colour_files if name in used})
 
@@ -48,14 +47,20 @@ def choose_frames(dataset: Dataset, holdout: float, ancestors: Sequence[Weights 
     train = _without_copies(dataset, [name for name in names if name not in held], val, groups.twins)
 
     # In a list, the neighbours of a training frame are the user's choice, and only its twins are suspect.
-    look_alikes = sharing_a_group(val, train, groups.twins if listed else groups.clips)
+    look_alikes = _twins(dataset, val, train, groups) if listed else sharing_a_group(val, train, groups.clips)
     if look_alikes:
         log.warning(
             f"Validation scores will be too high: {len(look_alikes)} of those {len(val)} frames look like training "
             "frames, as those of one clip do. Add other scenes, or list some in val.txt."
         )
-    look_alikes += sharing_a_group(test, train, groups.twins)
+    look_alikes += _twins(dataset, test, train, groups)
     return FrameChoice(tuple(train), tuple(val), survey, _provenance(dataset, train, val, look_alikes, inherited))
+
+
+def _readable(dataset: Dataset, names: Sequence[str]) -> list[str]:
+    """A test frame's faults are for `check` and `evaluate` to name, and do not stop training."""
+    readings = read_ahead(dataset.likeness, names, READING_THREADS)
+    return [name for name, reading in zip(names, readings, strict=True) if not reading.exception()]
 
 
 def _held_out(
@@ -74,6 +79,11 @@ def _held_out(
     )
 
 
+def _twins(dataset: Dataset, names: Sequence[str], others: Sequence[str], groups: Groups) -> list[str]:
+    suspects = {name: dataset.likeness(name) for name in sharing_a_group(names, others, groups.twins)}
+    return with_a_twin(suspects, [dataset.likeness(name) for name in sharing_a_group(others, suspects, groups.twins)])
+
+
 def _without_copies(dataset: Dataset, names: list[str], scored: Collection[str], twins: Grouping) -> list[str]:
     copies = _copies(dataset, names, scored, twins)
     if not 0 < len(copies) < len(names):  # where all are copies, someone means to score the training frames
@@ -88,7 +98,7 @@ def _copies(dataset: Dataset, names: Sequence[str], others: Collection[str], twi
 
     def marks(name: str) -> set[object]:
         found: set[object] = {dataset.likeness(name).digest}
-        with suppress(InputError):  # a test frame's faults are for `evaluate` to name
+        with suppress(InputError):
             frame = dataset.read(name)
             if not frame.depth.is_blank():
                 labels = None if frame.labels is None else frame.labels.tobytes()

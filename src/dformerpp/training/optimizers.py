@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -88,3 +88,12 @@ def _orthogonalised(matrix: Tensor) -> Tensor:
         gram = matrix @ matrix.T
         matrix = torch.addmm(matrix, torch.addmm(gram, gram, gram, beta=third, alpha=fifth), matrix, beta=first)
     return matrix
+
+
+def freeze(parts: Iterable[nn.Module]) -> None:
+    """BatchNorm's statistics are no parameters, and would go on moving."""
+    for part in parts:
+        part.requires_grad_(False)
+        for module in part.modules():
+            if getattr(module, "track_running_stats", False):
+                module.eval()

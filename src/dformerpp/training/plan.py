@@ -104,8 +104,8 @@ def make_plan(
         encoder=init.config.encoder if init else ENCODERS.get(model),
     )
     seed_random_numbers(settings.seed)
-    start.initialise(first := config.create_model(), _fresh_parts(init, dataset))
-    _refuse_idle_settings(first, settings)
+    start.initialise(first := config.create_model(), fresh := _fresh_parts(init, dataset))
+    _refuse_idle_settings(first, settings, overrides)
     if model not in DINO_MODELS or settings.encoder_lr:  # a tuned encoder is stored with the weights
         config = config.model_copy(update={"encoder": None})
 
@@ -116,7 +116,7 @@ def make_plan(
         steps=choose_steps(settings, model, len(train), cached=cached),
         flip=_choose_flip(settings, dataset),
         views=_choose_views(settings, len(train), cached),
-        lr=settings.lr or (DINO_RATES if model in DINO_MODELS else USUAL_RATES)[settings.init != NO_INIT],
+        lr=settings.lr or _choose_rate(settings, has_new_classes=bool(fresh)),
         keep=settings.keep or ("best" if len(val) >= FEWEST_FRAMES_TO_PICK_BY else "last"),
     )
     plan = Plan(
@@ -132,11 +132,20 @@ def make_plan(
     return plan, config.own_tensors(first)
 
 
-def _refuse_idle_settings(model: SegmentationModel, settings: Settings) -> None:
+def _refuse_idle_settings(model: SegmentationModel, settings: Settings, overrides: Mapping[str, Any]) -> None:
     """Before the run folder is written, for it would then hold a run that can never go on."""
     model.recompute_activations(settings.checkpoint_activations)
     if settings.freeze_depth and not model.depth_stream():
         raise InputError(f"freeze_depth finds no part of {settings.model} with `depth` in its name. Leave it out.")
+    # Only where typed for this run: a recipe may serve several models, and a run's settings.yaml lists them all.
+    lacking = {
+        "token_dropout": None if settings.model in DINO_MODELS else "a dino model",
+        "teacher_share": None if settings.teacher else "a teacher",
+        "decay_power": None if settings.schedule == "poly" else "the schedule poly",
+    }
+    for name, what in lacking.items():
+        if what and overrides.get(name):
+            raise InputError(f"The setting {name} does nothing without {what}. Leave it out.")
 
 
 def _dino_recipe(dataset: Dataset) -> str:
@@ -193,6 +202,13 @@ def choose_steps(settings: Settings, model: str, frames: int, *, cached: bool) -
         return settings.steps or epoch * (settings.epochs or 0)
     epochs, fewest_samples = CACHED_SCHEDULE if cached else DINO_SCHEDULE if model in DINO_MODELS else USUAL_SCHEDULE
     return max(epochs * epoch, math.ceil(fewest_samples / settings.batch_size))
+
+
+def _choose_rate(settings: Settings, *, has_new_classes: bool) -> float:
+    from_scratch, from_weights = DINO_RATES if settings.model in DINO_MODELS else USUAL_RATES
+    # All that a dino model trains is a small head. At the lower rate, it loses the rare ones among new classes.
+    starts_over = settings.init == NO_INIT or (has_new_classes and settings.model in DINO_MODELS)
+    return from_scratch if starts_over else from_weights
 
 
 def _choose_flip(settings: Settings, dataset: Dataset) -> bool:

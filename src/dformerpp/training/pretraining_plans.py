@@ -14,6 +14,7 @@ from dformerpp.models.pretraining import ClassifierHead, PretrainingModel, Token
 from dformerpp.models.sizes import DINO_MODELS
 from dformerpp.models.streams import RGBDEncoder
 from dformerpp.training.frame_choice import choose_frames
+from dformerpp.training.optimizers import freeze
 from dformerpp.training.plan import Plan, checked_crop, choose_sizes, choose_steps
 from dformerpp.training.start import Start
 from dformerpp.training.teachers import encoder_teacher
@@ -30,6 +31,8 @@ def create_pretraining_model(plan: Plan) -> PretrainingModel:
         segmenter.compile_blocks()
     encoder = segmenter.encoder
     assert isinstance(encoder, RGBDEncoder)
+    if not plan.settings.encoder_lr:
+        freeze([encoder])
     head = ClassifierHead if plan.objective == "classify" else TokenHead
     return PretrainingModel(encoder, head(encoder.widths, plan.outputs))
 

@@ -122,7 +122,7 @@ def _choose_init(source: str | None, model: str, recipe: Recipe, dataset: Datase
     bundled = next((load_bundled(name) for name in BUNDLED if BUNDLED[name] == model), None)
     if bundled is None or dataset is None or dataset.depth_unit == "raw":
         return None
-    # They have learnt to ignore what rooms do not need, and a short run on other scenes does not undo that.
+    # On other scenes, what they know of rooms is no help, and can cost whole classes.
     return bundled if dataset.classes.share_known_to(bundled.require_classes()) > KNOWN_CLASSES else None
 
 

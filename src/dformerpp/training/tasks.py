@@ -1,14 +1,14 @@
 """The three things that a run can learn. Each brings its data, its plan, its objective and its samples."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from lightning_fabric import Fabric
-from torch import Tensor, nn
+from torch import Tensor
 
 from dformerpp.data.dataset import Dataset
 from dformerpp.data.depth import DepthStorage, DepthUnit
@@ -24,6 +24,7 @@ from dformerpp.models.dino import DinoDFormerPP
 from dformerpp.training.loading import SampleSource
 from dformerpp.training.loop import seconds_a_step
 from dformerpp.training.objectives import Classification, Distillation, Objective, Segmentation
+from dformerpp.training.optimizers import freeze
 from dformerpp.training.photo_samples import CentreCrops, PhotoSamples
 from dformerpp.training.plan import Plan, make_plan
 from dformerpp.training.pretraining_plans import create_pretraining_model, plan_classification, plan_distillation
@@ -101,13 +102,13 @@ class Segment(_OnFrames):
         model = plan.config.create_model(settings.drop_path)
         model.recompute_activations(settings.checkpoint_activations)
         if not settings.encoder_lr:
-            _freeze([model.encoder])
+            freeze([model.encoder])
         if isinstance(model, DinoDFormerPP):
             model.head.token_dropout = settings.token_dropout
         if settings.compile:
             model.compile_blocks()
         if settings.freeze_depth:
-            _freeze(model.depth_stream())
+            freeze(model.depth_stream())
         cache = _token_cache(plan) if plan.caches_tokens(fabric.device) else None
         teacher = self._teacher(load_weights(settings.teacher), plan, fabric) if settings.teacher else None
         objective, samples = Segmentation(model, self.dataset, plan, cache, teacher), self._samples(plan, fabric)
@@ -183,12 +184,3 @@ def _token_cache(plan: Plan) -> TokenCache:
 
 def _shown(plan: Plan) -> dict[str, Any]:
     return plan.settings.as_recipe(plan.objective)
-
-
-def _freeze(parts: Iterable[nn.Module]) -> None:
-    """BatchNorm's statistics are no parameters, and would go on moving."""
-    for part in parts:
-        part.requires_grad_(False)
-        for module in part.modules():
-            if getattr(module, "track_running_stats", False):
-                module.eval()

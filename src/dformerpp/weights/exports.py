@@ -1,5 +1,6 @@
 """What an exported model says about itself, read without its runtime."""
 
+import json
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from dformerpp.protobuf import read_fields
 from dformerpp.schema import Schema, SizeField, parse_json
 from dformerpp.weights.format import CONFIG, FORMAT_VERSION, FRAMES, Config, Provenance, Weights, check_version
 
-INTERFACE, SEAL = "export.json", "checksum"
+INTERFACE, SEAL = "export.json", "checksum.json"
 SUFFIXES = {"onnx": ".onnx", "openvino": ".xml", "coreml": ".mlpackage", "tensorrt": ".engine"}
 RUNNABLE = (".onnx", ".xml")
 OPENVINO_SECTION = "dformerpp"
@@ -58,7 +59,7 @@ def metadata(weights: Weights, interface: Interface) -> dict[str, str]:
 
 def seal(content: bytes) -> str:
     """The length and checksum of the part of an export that holds its tensors."""
-    return f"{len(content)} {zlib.crc32(content):08x}"
+    return json.dumps({"bytes": len(content), "crc32": zlib.crc32(content)})
 
 
 def read_export(path: Path) -> ExportedWeights:
@@ -67,12 +68,12 @@ def read_export(path: Path) -> ExportedWeights:
     try:
         texts, tensors = _read_onnx(path) if path.suffix == ".onnx" else _read_openvino(path)
         config, interface, frames = (dict(parse_json(texts[name])) for name in (CONFIG, INTERFACE, FRAMES))
+        sealed = dict(parse_json(texts.get(SEAL, b"{}")))
     except (LookupError, ValueError, TypeError, AttributeError, EOFError, ElementTree.ParseError):
         raise InputError(f"{path} is cut short, or was not written by `dformerpp export`. Export it again.") from None
     check_version(config, FORMAT_VERSION, path)
     # Another length is no damage: a tool has optimised the graph and kept its metadata.
-    sealed = texts.get(SEAL, b"").decode(errors="replace")
-    if sealed.startswith(f"{len(tensors)} ") and sealed != seal(tensors):
+    if sealed.get("bytes") == len(tensors) and sealed.get("crc32") != zlib.crc32(tensors):
         raise InputError(f"The tensors of {path} are damaged: their checksum is wrong. Copy or export it again.")
     described, parsed = Config.parse(config, path), Interface.parse(interface, path)
     if parsed.depth_kind != kind_of(described.usual_depth.unit if described.usual_depth else "m"):
