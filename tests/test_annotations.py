@@ -227,6 +227,12 @@ def test_each_frame_gets_its_own_depth_or_is_refused(source, paths, expected, tm
     assert [origins[file.read_bytes()] for file in dataset.depth_files.values()] == expected
 
 
+def test_a_depth_folder_that_holds_whole_clips_gives_only_their_depth(tmp_path):
+    origins = tree(tmp_path, "chosen/a/7*", "clips/a/depth/7", "clips/a/masks/7", "clips/a/rgb/7")
+    out = dformerpp.prepare("labelme", tmp_path / "chosen", tmp_path / "out", depth=tmp_path / "clips")
+    assert origins[(out / "Depth/7.png").read_bytes()] == "clips/a/depth/7"
+
+
 def test_annotated_copies_get_the_depth_of_their_originals(tmp_path):
     tree(tmp_path, "chosen/7*", "depth/7")
     save(tmp_path / "rgb/7.png", render_scene(0, SIZE).rgb)

@@ -149,6 +149,12 @@ def test_a_description_above_the_frames_goes_before_the_weights(small_run, tmp_p
     assert agreement(segmenter.predict(*files, depth_unit="mm"), metric) == 1
 
 
+def test_another_tools_dataset_yaml_is_passed_by(small_run, scene, tmp_path):
+    (tmp_path / "dataset.yaml").write_text("names: [unclosed")
+    files = save(tmp_path / "rgb.png", scene.rgb), save(tmp_path / "depth.png", scene.depth)
+    assert agreement(*(Segmenter(small_run).predict(*frame) for frame in (files, (scene.rgb, scene.depth)))) == 1
+
+
 def test_a_point_cloud_takes_its_unit_from_a_description_and_never_from_the_weights(small_run, tmp_path):
     dataset, scene = write_frames(tmp_path, "0.0002", (48, 64), 1), render_scene(0, (48, 64))
     result = Segmenter(small_run).predict(dataset / "RGB/0.png", dataset / "Depth/0.png", intrinsics="50,50,32,24")

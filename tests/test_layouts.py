@@ -46,6 +46,7 @@ def scenes_of(dataset, names):
         ("images/{n}-color.png", "images/{n}-depth.png", "images/{n}-label.png"),
         ("scene{clip}/{k}-color.png", "scene{clip}/{k}-depth.png", "scene{clip}/{k}-label.png"),
         ("c{clip}/color/{k}.png", "c{clip}/depth/{k}.png", "c{clip}/masks/{k}.png"),
+        ("left/rgb/{n}.png", "left/depth/{n}.png", "left/label/{n}.png"),
         ("day/c{clip}/rgb/{k}.png", "day/c{clip}/depth/{k}.png", "day/c{clip}/label/{k}.png"),
         ("rgb/130503110{n}.175304.png", "depth/130503110{n}.160407.png", "labels/130503110{n}.175304.png"),
     ],

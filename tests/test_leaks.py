@@ -75,6 +75,11 @@ def test_a_clip_with_the_only_frames_of_a_class_stays_in_training():
     assert {clips[name] for name in held} in ({0}, {1}, {3}, {4})
 
 
+def test_a_few_new_frames_are_not_all_held_out():
+    pixels = {str(number): np.ones(1) for number in range(105)}
+    assert len(hold_out(pixels, 0.1, barred=[str(number) for number in range(100)])) == 1
+
+
 def test_different_scenes_are_not_grouped():
     groups = Groups.of({str(seed): Likeness.of(render_scene(seed, (24, 32)).rgb) for seed in range(200)})
     assert len(set(groups.named.values())) == 200

@@ -10,6 +10,7 @@ from dformerpp.checking.suggestion import suggest_description
 from dformerpp.data.dataset import Dataset
 from dformerpp.data.description import DESCRIPTION
 from dformerpp.data.findings import Finding, Findings
+from dformerpp.data.layouts import CONTACT_SHEET
 from dformerpp.data.pairing import subfolders
 from dformerpp.data.survey import Survey
 from dformerpp.errors import InputError
@@ -73,7 +74,7 @@ def _sheet_file(dataset: Dataset, out: Path) -> Path:
     folders = (folder for each in dataset.layout.folders.values() for folder in each)
     if any(out.resolve().is_relative_to(folder.resolve()) for folder in folders):
         raise InputError(f"A contact sheet in {out} would be taken for a frame. Choose another --out.")
-    return out / f"{dataset.root.resolve().name}-contact-sheet.jpg"
+    return out / (dataset.root.resolve().name + CONTACT_SHEET)
 
 
 def _frames_in_use(dataset: Dataset, findings: Findings) -> list[str]:

@@ -14,6 +14,7 @@ from dformerpp.errors import InputError, printable
 def main() -> None:
     # Large tensors then come in huge pages, which are far quicker to touch. PyTorch reads this once, on Linux.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")  # a damaged file gets our own message
     warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # such an image gets our own message
     logging.getLogger("dformerpp").propagate = False  # some libraries give the root logger a handler of their own
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that unfinished files are removed

@@ -25,7 +25,6 @@ def decode_numbers(path: Path) -> np.ndarray:
     with opened(path) as image:
         image.verify()
     # Pillow would cut a three-channel 16-bit PNG to 8 bits.
-    cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
     try:
         stored = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)
     except cv2.error as error:

@@ -46,8 +46,8 @@ def is_split_in_bytes(channels: np.ndarray) -> bool:
     """Whether two 8-bit channels are the high and the low byte of one number."""
     if channels.dtype != np.uint8:
         return False
-    planes = np.unique(_some_rows(channels).transpose(2, 0, 1), axis=0).astype(np.uint16)
-    varied = [plane for plane in planes if plane.min() < plane.max()]
+    distinct = {plane.tobytes(): plane for plane in _some_rows(channels).transpose(2, 0, 1)}
+    varied = [plane.astype(np.uint16) for plane in distinct.values() if plane.min() < plane.max()]
     if len(varied) != 2:
         return False
     rough = sorted(_roughness(high << 8 | low) for high, low in (varied, varied[::-1]))

@@ -44,9 +44,9 @@ def declared_unit(depth: ImageSource | None) -> DepthUnit | None:
         return None
     path = Path(os.path.abspath(depth))  # noqa: PTH100 - a link's own place counts, and not its target's
     for folder in path, *path.parents:
-        if (folder / estimated.RECORD).is_file():
+        if os.access(folder / estimated.RECORD, os.R_OK):
             return estimated.UNIT
-        if (file := folder / DESCRIPTION).is_file():
+        if os.access(file := folder / DESCRIPTION, os.R_OK):
             status = file.stat()
             return _unit_in(file, status.st_mtime_ns, status.st_size)
     return None
@@ -55,4 +55,6 @@ def declared_unit(depth: ImageSource | None) -> DepthUnit | None:
 @lru_cache(16)
 def _unit_in(file: Path, *_version: int) -> DepthUnit | None:
     """Other tools write files of that name too, so nothing else in it is judged."""
+    if b"depth_unit" not in file.read_bytes().replace(b"\0", b""):  # in UTF-16, every other byte is zero
+        return None
     return FileDescription.parse({"depth_unit": read_yaml(file).get("depth_unit")}, file).depth_unit

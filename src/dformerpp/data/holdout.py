@@ -34,6 +34,8 @@ def hold_out(
     if not count:
         return []
     kept, barred = set(kept), set(barred) if set(names) - set(barred) else set()
+    if barred:  # the new frames are there to be learnt, so they give no more than their share
+        count = max(len(kept) + round(share * len(set(names) - barred - kept)), 1)
     pixels = np.array([class_pixels[name] for name in names], float)
     shares = dict(zip(names, pixels / pixels.sum(0).clip(1), strict=True))
     most = max(MOST_OF_THE_FRAMES * len(names), 1.25 * count)

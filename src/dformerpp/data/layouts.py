@@ -24,6 +24,7 @@ FOLDER_NAMES = {
 SUFFIXES = {"RGB": IMAGE_SUFFIXES, "Depth": NUMBER_SUFFIXES, "Label": IMAGE_SUFFIXES}
 _ROLES = {name: role for role, ranks in FOLDER_NAMES.items() for rank in ranks for name in rank}
 DEEPEST_CLIP = 4
+CONTACT_SHEET = "-contact-sheet.jpg"
 
 
 @dataclass
@@ -74,37 +75,46 @@ def find_layout(root: Path, roles: list[str], findings: Findings, paths: Paths |
 def _clips(folder: Path, levels: int) -> Iterator[Path]:
     """The folders that hold a colour folder."""
     names = subfolders(folder)
-    if any(role_of_folder(name) == "RGB" for name in names):
+    # One called `left` or `images` that has colour and depth folders of its own is a clip, whatever its name.
+    colour = [name for name in names if role_of_folder(name) == "RGB"]
+    clips = [name for name in colour if {"RGB", "Depth"} <= set(map(role_of_folder, subfolders(folder / name)))]
+    if len(clips) < len(colour):
         yield folder
     elif levels:
         for name in names:
-            if not role_of_folder(name):
+            if name in clips or not role_of_folder(name):
                 yield from _clips(folder / name, levels - 1)
 
 
 def _by_folders(root: Path, roles: list[str], findings: Findings, clips: list[Path]) -> Layout:
     layout = Layout(root)
     for role in roles:
-        with findings.noting():
-            layout.files[role], named = {}, list[tuple[str, Path]]()
-            folders = [folder for clip in clips if (folder := role_folder(clip, role))]
-            if not folders:
-                del layout.files[role]
-                continue
-            for folder in folders:
-                clip = "".join(f"{part}/" for part in folder.parent.relative_to(root).parts)
-                named += [(clip + path.rpartition(".")[0], folder / path) for path in walk(folder, SUFFIXES[role])]
-            if not named:
-                raise no_images(folders[0])
-            layout.files[role], layout.folders[role] = by_name(named, findings), folders
+        try:
+            if folders := [folder for clip in clips if (folder := role_folder(clip, role))]:
+                layout.files[role], layout.folders[role] = by_name(_files_in(root, folders, role), findings), folders
+        except InputError as error:
+            findings.fault(str(error))
+            layout.files[role] = {}  # so that it is not called missing as well
     return layout
+
+
+def _files_in(root: Path, folders: list[Path], role: str) -> list[tuple[str, Path]]:
+    """A frame's name is its path without the role's folder and the suffix."""
+    named = []
+    for folder in folders:
+        clip = "".join(f"{part}/" for part in folder.parent.relative_to(root).parts)
+        named += [(clip + path.rpartition(".")[0], folder / path) for path in walk(folder, SUFFIXES[role])]
+    if not named:
+        raise no_images(folders[0])
+    return named
 
 
 def _by_words(root: Path, roles: list[str], findings: Findings) -> Layout:
     named: dict[str | None, list[tuple[str, Path]]] = {}
     for path in walk(root, NUMBER_SUFFIXES):
         name = path.rpartition(".")[0]
-        named.setdefault(role_in(name), []).append((name, root / path))
+        if not path.endswith(CONTACT_SHEET):
+            named.setdefault(role_in(name), []).append((name, root / path))
     # Colour often has the bare name, as 7.jpg beside 7-depth.png.
     lacking = {core_of(name) for name, _ in named.get("Depth", [])} - {core_of(n) for n, _ in named.get("RGB", [])}
     named["RGB"] = named.get("RGB", []) + [(name, path) for name, path in named.get(None, []) if name in lacking]

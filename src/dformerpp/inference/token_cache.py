@@ -71,7 +71,7 @@ class TokenCache:
         """Frees up to `wanted` bytes, longest unused first. What this run has used stays: it will be used again."""
         self.folder.mkdir(parents=True, exist_ok=True)
         entries = []
-        for path in self.folder.glob("*.safetensors*"):
+        for path in self.folder.glob(f"*{'[0-9a-f]' * 64}.safetensors*"):
             with suppress(FileNotFoundError):
                 status = path.stat()
                 entries.append((status.st_mtime, status.st_size, path))

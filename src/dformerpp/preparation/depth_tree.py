@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from dformerpp.data.colour import read_upright
@@ -46,7 +47,7 @@ class DepthTree:
             raise InputError(f"{given} is not a folder. Name the one that holds the depth images.")
         root = given or role_folder(source, "Depth") or role_folder(source.resolve().parent, "Depth")
         if root and absolute(root) != source:
-            return cls(root, [root], find_files(root, NUMBER_SUFFIXES), source)
+            return cls(root, [root], _without_other_roles(find_files(root, NUMBER_SUFFIXES)), source)
         layout = find_layout(source, ["RGB", "Depth"], findings := Findings())
         if "Depth" in layout.files:
             findings.require_none()
@@ -55,8 +56,10 @@ class DepthTree:
 
     def others(self, folder: Path) -> list[Path]:
         """The pictures under `folder` that are not depth."""
-        depth = {absolute(file) for file in self.files.values()}
-        return [folder / path for path in walk(folder, IMAGE_SUFFIXES) if absolute(folder / path) not in depth]
+        resolved = cache(Path.resolve)
+        depth = {(resolved(file.parent), file.name) for file in self.files.values()}
+        pictures = (folder / path for path in walk(folder, IMAGE_SUFFIXES))
+        return [path for path in pictures if (resolved(path.parent), path.name) not in depth]
 
     def match(self, images: Collection[Path]) -> dict[Path, Path]:
         """The depth of each of the absolute `images` that has its own beyond doubt."""
@@ -64,26 +67,29 @@ class DepthTree:
         for name, file in self.files.items():
             *folders, stem = name.split("/")
             scenes[_scene(folders)][stem] = file
-        by_folder: dict[Path, list[Path]] = defaultdict(list)
-        for image in dict.fromkeys([*images, *self._unannotated(images)]):
-            by_folder[image.parent].append(image)
-
-        everywhere = {} if self._has_other_scenes(scenes) else _by_unique_stem(scenes)
         divided = {scene[:length] for scene in scenes for length in range(len(scene))}
+        own_scene = cache(self._own_scene)
+
+        # Each image looks in one scene only: that of the longest end of its folders. None stands for any.
+        seekers: dict[Scene | None, dict[Path, bool]] = defaultdict(dict)
+        for image in dict.fromkeys([*images, *self._unannotated(images)]):
+            own, whole = own_scene(image.parent), _scene(image.parent.parts)
+            found = next((whole[start:] for start in range(len(whole) + 1) if whole[start:] in scenes), None)
+            if found is None and not own:
+                seekers[None][image] = False
+            # Where the depth is divided into scenes, what lies above them belongs to none.
+            elif found is not None and (len(found) >= len(own) or found not in divided):
+                seekers[found][image] = len(found) >= len(own)
+
+        anywhere = {} if self._has_other_scenes(scenes) else _by_unique_stem(scenes)
         claims: dict[Path, dict[Path, bool]] = defaultdict(dict)
-        for folder, inside in by_folder.items():
-            own, whole = self._own_scene(folder), _scene(folder.parts)
-            # The longest end of the image's folders that the depth has too. Its depth is there, or nowhere.
-            scene = next((whole[start:] for start in range(len(whole) + 1) if whole[start:] in scenes), None)
-            is_exact = scene is not None and len(scene) >= len(own)
-            if scene is None:
-                files = {} if own else everywhere
-            else:  # where the depth is divided into scenes, what lies above them belongs to none
-                files = scenes[scene] if is_exact or scene not in divided else {}
-            paired = _paired([normal_name(image.stem) for image in inside], files)
-            for image in inside:
+        for scene, seeking in seekers.items():
+            paired = _paired(
+                {normal_name(image.stem) for image in seeking}, anywhere if scene is None else scenes[scene]
+            )
+            for image, is_its_scene in seeking.items():
                 if depth := paired.get(normal_name(image.stem)):
-                    claims[depth][image] = is_exact
+                    claims[depth][image] = is_its_scene
         return {image: depth for depth, rivals in claims.items() for image in _owners(rivals, images)}
 
     def _colour_root(self, folder: Path) -> Path | None:
@@ -114,6 +120,15 @@ class DepthTree:
         return any(siblings.intersection(scene) for scene in scenes)
 
 
+def _without_other_roles(files: dict[str, Path]) -> dict[str, Path]:
+    """The folder that was named may hold whole clips, with their colour and masks."""
+    roles = {name: set(map(role_of_folder, name.split("/")[:-1])) for name in files}
+    present = set().union(*roles.values())
+    if "Depth" in present and present & {"RGB", "Label"}:
+        return {name: file for name, file in files.items() if "Depth" in roles[name]}
+    return files
+
+
 def _by_unique_stem(scenes: dict[Scene, dict[str, Path]]) -> dict[str, Path]:
     found = defaultdict(list)
     for files in scenes.values():
@@ -125,7 +140,7 @@ def _by_unique_stem(scenes: dict[Scene, dict[str, Path]]) -> dict[str, Path]:
 def _paired(stems: Collection[str], files: dict[str, Path]) -> dict[str, Path]:
     """As in a dataset, or else by the name that an image had before an annotation tool changed it."""
     paired = {stem: files[stem] for stem in stems if stem in files}
-    if len(paired) == len(set(stems)):
+    if len(paired) == len(stems):
         return paired
     originals = {stem: stem if stem in files else original_name(stem) for stem in stems}
     # Roboflow also writes a dash for every dot.

@@ -102,9 +102,10 @@ def _image_file(file: Path, named: PureWindowsPath) -> Path | None:
 
 
 def _is_mask(path: Path) -> bool:
-    """Tools render the labels beside the annotation, under its name. A photograph has many colours."""
+    """Tools render the labels beside the annotation, under its name: a few colours on black, or a few greys."""
     with opened(path) as image:
-        return image.mode in ("1", "P") or len(image.convert("RGB").getcolors(MOST_MASK_COLOURS) or ()) > 1
+        colours = [colour for _, colour in image.convert("RGB").getcolors(MOST_MASK_COLOURS) or ()]
+        return len(colours) > 1 and (image.mode not in ("RGB", "RGBA") or (0, 0, 0) in colours)
 
 
 def _embedded(file: Path) -> bytes:
