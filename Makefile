@@ -17,12 +17,13 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 demo: $(VENV)/.installed
 	$(BIN)/dformerpp demo --out runs/demo-$$(date +%Y%m%d-%H%M%S)
 
+# Two processes of one thread are quicker than one of two, because the tests' tensors are small.
 test: $(VENV)/.installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
 # Set DFORMERPP_DATA to add the tests on real data: see docs/development.md.
 test-full: test

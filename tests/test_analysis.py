@@ -55,8 +55,8 @@ def test_other_families_cost_about_what_pytorch_counts(model):
 
 
 def test_robustness_starts_at_evaluates_score_and_falls(run, scenes, tmp_path):
-    found = dformerpp.analyze_robustness(scenes, run, out=tmp_path, levels=[60], device="cpu")
-    clean = dformerpp.evaluate(scenes, run, device="cpu").miou
+    found = dformerpp.analyze_robustness(scenes, run, out=tmp_path, levels=[60], split="train", device="cpu")
+    clean = dformerpp.evaluate(scenes, run, split="train", device="cpu").miou
     assert [(row["fault"], row["level"], row["miou"] == clean) for row in found.rows] == [
         (fault, level, not level) for fault in ("shift", "holes", "noise") for level in (0, 60)
     ]

@@ -69,7 +69,7 @@ def test_the_cache_follows_frames_and_settings(dino_run, own_scenes, tmp_path, e
     Image.new("RGB", (64, 48), "red").save(own_scenes / "RGB/00024.png")  # a validation frame
     train(own_scenes, tmp_path / "frame")
     assert len(encoded) == 1
-    train(own_scenes, tmp_path / "size", {"size": "56x70", "steps": 1})
+    train(own_scenes, tmp_path / "size", {"size": "60x80", "steps": 1})
     assert len(encoded) == 1 + 4 + 3
 
 
