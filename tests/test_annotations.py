@@ -214,6 +214,7 @@ def tree(root, *paths):
         ("rgb", ["rgb/kitchen/7*", "depth/7", "depth/hall/3"], None),
         ("rgb", ["rgb/kitchen/7*", "rgb/hall/7", "depth/7"], None),
         ("kitchen", ["kitchen/7*", "hall/7", "depth/hall/7"], None),
+        ("rgb", ["rgb/20270101-7*", "rgb/7", "depth/7"], None),
         ("extra", ["extra/7*", "rgb/7", "depth/7"], None),
     ],
 )

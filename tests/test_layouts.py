@@ -110,6 +110,7 @@ def test_pascal_voc(inside, tmp_path):
             ("a/{take}/{take}_{n}.png", "b/{n}-{take}.png", "c\\{take}\\{n}.png"),
         ),
         (("x/{n}.png", "x/{n}_z.png", "x/{n}_t.png"), ("**/*.png", "**/*_z.png", "**/*_t.png")),
+        (("{n}_c.png", "{n}.png", "{n}_t.png"), ("*_c.png", "*.png", "*_t.png")),
         (("a/{clip}/{k}.png", "b/{clip}/{k}.png", "c/{clip}/{k}.png"), ("a", "b/", "./c")),
     ],
 )

@@ -53,6 +53,20 @@ def test_no_held_out_frame_has_a_twin_in_training(tmp_path_factory, naming, spee
     assert {clip_of[name] for name in chosen.val}.isdisjoint(clip_of[name] for name in chosen.train)
 
 
+@pytest.mark.parametrize("naming", ["in folders", "numbered"])
+def test_under_a_fixed_camera_a_whole_take_is_held_out(naming, tmp_path):
+    scene, rng, clip_of = render_scene(0, (48, 64)), np.random.default_rng(0), {}
+    for clip, frame in np.ndindex(5, 10):
+        clip_of[name := NAMINGS[naming](clip, frame)] = clip
+        rgb = (scene.rgb + rng.integers(-2, 3, scene.rgb.shape)).clip(0, 255).astype(np.uint8)
+        rgb[20:25, 10 * clip : 10 * clip + 5] = 255
+        for role, pixels in ("RGB", rgb), ("Depth", scene.depth + frame + 10 * clip), ("Label", scene.labels):
+            save(tmp_path / role / f"{name}.png", pixels)
+    chosen = choose_frames(Dataset(describe(tmp_path)), 0.1)
+    assert (len(chosen.val), len({clip_of[name] for name in chosen.val})) == (10, 1)
+    assert len(chosen.provenance.look_alikes) == 10
+
+
 def test_where_no_clip_can_be_held_out_the_score_says_so(small_model, tmp_path):
     write_clips(tmp_path / "data", NAMINGS["in folders"], clips=2)
     result = train(tmp_path / "data", tmp_path / "run", small_model)
@@ -73,6 +87,11 @@ def test_a_clip_with_the_only_frames_of_a_class_stays_in_training():
     pixels = {name: np.array([100, 50 * (clip == 2)]) for name, clip in clips.items()}
     assert len(held := hold_out(pixels, 0.1, [clips, {name: int(name) for name in clips}])) == 10
     assert {clips[name] for name in held} in ({0}, {1}, {3}, {4})
+
+
+def test_a_few_odd_frames_beside_one_vast_group_are_no_hold_out():
+    pixels = {str(number): np.array([1, number < 45]) for number in range(50)}
+    assert any(pixels[name][1] for name in hold_out(pixels, 0.1, [{name: int(name) // 45 for name in pixels}]))
 
 
 def test_a_few_new_frames_are_not_all_held_out():

@@ -52,8 +52,9 @@ def hold_out(
         if len(held) < count / 2:
             continue
         held = _with_classes(is_common, held, free, shares, most)
-        # The last grouping cuts through clips anyway, so it is not worth a score that lacks a common class.
-        if grouping is not groupings[-1] or np.sum([shares[name] for name in held], 0)[is_common].all():
+        # Beside one vast group, the few frames that are left over may be too odd to score on.
+        are_leftovers = max(map(len, groups.values())) > (1 - MOST_OF_THE_FRAMES) * len(names)
+        if not are_leftovers or np.sum([shares[name] for name in held], 0)[is_common].all():
             break
     else:
         singles = [[name] for name in names if name not in kept and name not in barred]

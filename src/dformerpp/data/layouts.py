@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from pathlib import Path
 
 from dformerpp.data.findings import Findings
@@ -125,16 +126,18 @@ def _by_words(root: Path, roles: list[str], findings: Findings) -> Layout:
 
 
 def _by_patterns(root: Path, roles: list[str], findings: Findings, paths: Paths) -> Layout:
-    patterns = {role: pattern for role, pattern in paths.patterns().items() if role in roles}
-    order = patterns["RGB"].fields
-    named = {role: list(pattern.find(root, SUFFIXES[role], order)) for role, pattern in patterns.items()}
-    # `*.png` also matches what `*_depth.png` does, and then means the others.
-    companions = {path for role in named.keys() - {"RGB"} for _, path in named[role]}
-    named["RGB"] = [(name, path) for name, path in named["RGB"] if path not in companions]
-    for role in (role for role, files in named.items() if not files):
-        examples = [path for _, path in zip(range(3), walk(root, NUMBER_SUFFIXES), strict=False)]
-        findings.fault(
-            f"No file in {root} matches the {role.lower()} pattern in dataset.yaml. "
-            f"Correct it: it starts from that folder, which holds {listing(examples) or 'no images'}."
-        )
-    return Layout(root, {role: by_name(files, findings) for role, files in named.items()})
+    patterns, layout = paths.patterns(), Layout(root)
+    named = {role: list(each.find(root, SUFFIXES[role], patterns["RGB"].fields)) for role, each in patterns.items()}
+    # `*.png` also matches what `*_depth.png` does. A file goes to the pattern that leaves least to its wildcards.
+    shortest: dict[Path, int] = {}
+    for name, path in chain(*named.values()):
+        shortest[path] = min(len(name), shortest.get(path, len(name)))
+    for role in (role for role in roles if role in named):
+        files = [(name, path) for name, path in named[role] if len(name) == shortest[path]]
+        layout.files[role] = by_name((each for each in files if not each[1].name.endswith(CONTACT_SHEET)), findings)
+        if not files:
+            findings.fault(
+                f"No file in {root} matches the {role.lower()} pattern in dataset.yaml. Correct it: it starts from "
+                f"that folder, which holds {listing(islice(walk(root, NUMBER_SUFFIXES), 3)) or 'no images'}."
+            )
+    return layout

@@ -14,6 +14,8 @@ THUMBNAIL = (16, 12)
 # A camera that moves by a twentieth of the frame stays over the second.
 TWINS, NEIGHBOURS = 0.9, 0.6
 NEIGHBOUR_REACH = 2
+SUDDEN_CHANGE = 3
+"""Times the usual change from one frame to the next."""
 # Twins are sought among so many following frames, so that time grows no faster than the dataset.
 BLOCK, TWIN_REACH = 1024, 8192
 FEWEST_NAMED_CLIPS = 3
@@ -38,30 +40,45 @@ class Likeness:
 
 @dataclass(frozen=True)
 class Groups:
-    """Ever wider ways to group frames. Each keeps the groups of the one before together."""
+    """Ways to group frames, of which the first three are ever wider."""
 
     twins: Grouping
     clips: Grouping
     """Also frames that follow each other and look alike."""
     named: Grouping
     """Also those in one folder, or whose names differ only in their last number."""
+    takes: Grouping
+    """By those names alone or, without any, by sudden changes. Under a fixed camera, all takes look alike."""
 
     @classmethod
     def of(cls, frames: Mapping[str, Likeness]) -> "Groups":
         """`frames` are in the order in which they were recorded."""
-        names, groups = list(frames), _Groups(len(frames))
+        names, groups, takes = list(frames), _Groups(len(frames)), _Groups(len(frames))
         thumbnails = np.array([likeness.thumbnail for likeness in frames.values()])
         groups.join_equal([likeness.digest for likeness in frames.values()])
         groups.join_twins(thumbnails)
         twins = groups.numbers()
         groups.join(_alike_neighbours(thumbnails))
         clips = groups.numbers()
-        folders = [name.rpartition("/")[0] for name in names]
-        for keys in folders, [re.sub(r"\d+\D*$", "", name) for name in names]:
-            if len(set(keys)) >= FEWEST_NAMED_CLIPS:  # two are more likely day and night, or two cameras
-                groups.join_equal(keys)
-                break
-        return cls(*(dict(zip(names, each, strict=True)) for each in (twins, clips, groups.numbers())))
+        if clip_names := _clip_names(names):
+            groups.join_equal(clip_names)
+            takes.join_equal(clip_names)
+        else:
+            takes.join(_steady_neighbours(thumbnails))
+        numbers = twins, clips, groups.numbers(), takes.numbers()
+        return cls(*(dict(zip(names, each, strict=True)) for each in numbers))
+
+
+def _clip_names(names: Sequence[str]) -> list[str] | None:
+    folders, prefixes = [name.rpartition("/")[0] for name in names], [re.sub(r"\d+\D*$", "", name) for name in names]
+    # Two are more likely day and night, or two cameras.
+    return next((keys for keys in (folders, prefixes) if len(set(keys)) >= FEWEST_NAMED_CLIPS), None)
+
+
+def _steady_neighbours(thumbnails: np.ndarray) -> Iterator[tuple[int, int]]:
+    changes = np.linalg.norm(np.diff(thumbnails.astype(np.float32), axis=0), axis=1)
+    sudden = SUDDEN_CHANGE * np.median(changes) if len(changes) else 0
+    return ((first, first + 1) for first in np.flatnonzero(changes <= sudden).tolist())
 
 
 def sharing_a_group(names: Iterable[str], others: Iterable[str], grouping: Grouping) -> list[str]:

@@ -1,6 +1,7 @@
 """The `paths` of dataset.yaml: where the files of each role lie, in any layout."""
 
 import re
+import string
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -24,9 +25,8 @@ class Pattern:
             text = f"{text.rstrip('/')}/**/*"
         start = text.rfind("/", 0, len(_WILDCARD.split(text)[0])) + 1
         self.folder, rest = text[:start], text[start:].removesuffix(".*")
-        if rest.count("**") > MOST_ANY_FOLDERS or any(
-            len(_WILDCARD.findall(n)) > MOST_IN_A_NAME for n in rest.split("/")
-        ):
+        most_in_a_name = max(len(_WILDCARD.findall(name)) for name in rest.split("/"))
+        if most_in_a_name > MOST_IN_A_NAME or rest.count("**") > MOST_ANY_FOLDERS:
             raise ValueError(f"{text} has too many wildcards. A name may have {MOST_IN_A_NAME}")
         self.fields: list[str] = []
         expression = "".join(map(self._expression_of, _WILDCARD.split(rest)))
@@ -36,10 +36,9 @@ class Pattern:
     def _expression_of(self, part: str) -> str:
         if not _WILDCARD.fullmatch(part):
             return re.escape(part)
-        # Stars have no names, so they correspond between patterns by their order.
-        field = (
-            part if part.startswith("{") else f"{part}{sum(each.rstrip('0123456789') == part for each in self.fields)}"
-        )
+        field = part
+        if part.startswith("*"):  # stars have no names, so they correspond between patterns by their order
+            field += str(sum(each.rstrip(string.digits) == part for each in self.fields))
         if field in self.fields:
             return f"(?P=g{self.fields.index(field)})"
         self.fields.append(field)

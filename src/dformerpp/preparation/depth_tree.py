@@ -159,7 +159,7 @@ def _owners(rivals: dict[Path, bool], annotated: Collection[Path]) -> list[Path]
     # People annotate copies of their pictures, so the original is no rival.
     others = [image for image in rivals if image not in annotated and not any(_is_copy(image, each) for each in ours)]
     best = [image for image in (*ours, *others) if rivals[image]] or [*ours, *others]
-    frames = {(_frame_folder(image), core_of(original_name(image.stem))) for image in best}
+    frames = {(_frame_folder(image), core_of(ROBOFLOW_ENDING.sub("", image.stem))) for image in best}
     return [image for image in best if image in annotated] if len(frames) == 1 else []
 
 
@@ -168,8 +168,8 @@ def _is_copy(original: Path, image: Path) -> bool:
         return False
     if ROBOFLOW_ENDING.search(image.stem) and original_name(image.stem) == original.stem.replace(".", "-"):
         return True  # perhaps a flipped one, which is sorted out later
-    first, second = (Likeness.of(read_upright(path)).thumbnail.astype(float) for path in (original, image))
-    return bool(first @ second > SAME_PICTURE)
+    first, second = (Likeness.of(read_upright(path)) for path in (original, image))
+    return first.digest == second.digest or bool(first.thumbnail.astype(float) @ second.thumbnail > SAME_PICTURE)
 
 
 def _frame_folder(image: Path) -> Scene:

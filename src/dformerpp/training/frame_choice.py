@@ -73,7 +73,7 @@ def _held_out(
     return hold_out(
         {name: survey.class_pixels.get(name, np.ones(1)) for name in names},
         share,
-        (groups.named, groups.clips, groups.twins),
+        (groups.named, groups.clips, groups.takes, groups.twins),
         kept=kept if 2 * len(kept) <= len(names) else (),
         barred=trained,
     )
