@@ -1,6 +1,7 @@
 import threading
+import time
 
-from dformerpp.files import read_ahead
+from dformerpp.files import read_ahead, writing_behind
 
 
 def test_reading_ahead_keeps_the_order_and_ends_without_waiting():
@@ -11,3 +12,12 @@ def test_reading_ahead_keeps_the_order_and_ends_without_waiting():
     readings.close()
     assert not finished
     release.set()
+
+
+def test_no_write_outlives_its_block():
+    started, ended = [], []
+    with writing_behind(
+        lambda item: (started.append(item), time.sleep(0.02), ended.append(item)), range(99)
+    ) as writings:
+        next(writings)
+    assert started == ended == [0, 1, 2]

@@ -50,7 +50,7 @@ def replacing(path: Path, *, shared: bool = False, synced: bool = True) -> Itera
                 os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        error.filename, error.filename2 = str(path), None
+        error.filename = str(path)
         raise
     finally:
         partial.unlink(missing_ok=True)
@@ -119,13 +119,29 @@ def is_vacant(folder: Path) -> bool:
 
 def read_ahead(read: Callable[[Item], Outcome], items: Iterable[Item], threads: int = 1) -> Iterator[Future[Outcome]]:
     """`read(item)` for each item in order, with a few under way at any time, so that memory stays flat."""
-    pool, waiting = ThreadPoolExecutor(threads), deque[Future[Outcome]]()
+    pool = ThreadPoolExecutor(threads)
     try:
-        for item in items:
-            waiting.append(pool.submit(read, item))
-            if len(waiting) > 2 * threads:
-                yield waiting.popleft()
-        yield from waiting
+        yield from _submitted(pool, read, items, threads)
     finally:
         # After an error, the garbage collector ends this generator, in any thread. Waiting there can deadlock.
         pool.shutdown(wait=False)
+
+
+@contextmanager
+def writing_behind(
+    write: Callable[[Item], Outcome], items: Iterable[Item], threads: int = 1
+) -> Iterator[Iterator[Future[Outcome]]]:
+    """As `read_ahead`, but the block ends only once no thread is writing: its claim on the folder ends next."""
+    with ThreadPoolExecutor(threads) as pool:
+        yield _submitted(pool, write, items, threads)
+
+
+def _submitted(
+    pool: ThreadPoolExecutor, work: Callable[[Item], Outcome], items: Iterable[Item], threads: int
+) -> Iterator[Future[Outcome]]:
+    waiting = deque[Future[Outcome]]()
+    for item in items:
+        waiting.append(pool.submit(work, item))
+        if len(waiting) > 2 * threads:
+            yield waiting.popleft()
+    yield from waiting

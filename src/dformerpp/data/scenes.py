@@ -20,7 +20,7 @@ from dformerpp.data import shapes
 from dformerpp.data.images import Size
 from dformerpp.data.shapes import Hit, Rays
 from dformerpp.errors import InputError
-from dformerpp.files import READING_THREADS, StrPath, claimed, is_vacant, read_ahead, replacing, write_text
+from dformerpp.files import READING_THREADS, StrPath, claimed, is_vacant, replacing, write_text, writing_behind
 from dformerpp.schema import Schema, SizeField
 
 CLASSES = {1: "wall", 2: "floor", 3: "ceiling", 4: "picture", 5: "cabinet", 6: "box", 7: "ball", 8: "pillar"}
@@ -125,9 +125,10 @@ def render_dataset(root: Path, counts: Mapping[str, int], size: Size = (96, 128)
         for split, count in counts.items():
             names = [f"{number:05d}" for number in range(first, first + count)]
             first += count
-            for writing in read_ahead(write, names, READING_THREADS):
-                writing.result()
-                advance()
+            with writing_behind(write, names, READING_THREADS) as writings:
+                for writing in writings:
+                    writing.result()
+                    advance()
             write_text(root / f"{split}.txt", "".join(f"{name}\n" for name in names))
     write_text(root / "dataset.yaml", yaml.safe_dump({"depth_unit": "mm", "classes": CLASSES}))
 

@@ -19,7 +19,16 @@ from dformerpp.data.pairing import walk
 from dformerpp.devices import pick_device
 from dformerpp.errors import InputError, listing
 from dformerpp.estimation.estimator import DEFAULT_ESTIMATOR, DepthEstimator, Photo
-from dformerpp.files import READING_THREADS, StrPath, claimed, is_vacant, read_ahead, replacing, write_text
+from dformerpp.files import (
+    READING_THREADS,
+    StrPath,
+    claimed,
+    is_vacant,
+    read_ahead,
+    replacing,
+    write_text,
+    writing_behind,
+)
 from dformerpp.launchers import launched_place
 from dformerpp.processes import launch, process_count, quieten_other_processes
 
@@ -128,8 +137,9 @@ class _Estimation:
         if todo:
             estimator = DepthEstimator(self.estimator, device, self.estimator_output)
             estimated.write_record(self.out, self.label)
-            with progress("Estimating depth", len(todo)) as advance:
-                for writing in read_ahead(self._write, zip(todo, self._maps(estimator, todo), strict=True), 2):
+            maps = zip(todo, self._maps(estimator, todo), strict=True)
+            with progress("Estimating depth", len(todo)) as advance, writing_behind(self._write, maps, 2) as writings:
+                for writing in writings:
                     faults += filter(None, [writing.result()])
                     advance()
         self.list_file(rank, processes).unlink(missing_ok=True)

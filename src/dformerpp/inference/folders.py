@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from dformerpp.console import log, progress
 from dformerpp.errors import InputError, listing
-from dformerpp.files import StrPath, claimed, read_ahead
+from dformerpp.files import StrPath, claimed, read_ahead, writing_behind
 from dformerpp.inference.outputs import (
     CONFIDENCE,
     LABELS,
@@ -97,8 +97,11 @@ def predict(
 
         # One thread reads ahead of the model, and another writes behind it.
         faults: list[str] = []
-        with progress("Predicting", len(jobs)) as advance:
-            for writing in read_ahead(lambda outcome: write_result(*outcome, endings, stale), results()):
+        with (
+            progress("Predicting", len(jobs)) as advance,
+            writing_behind(lambda outcome: write_result(*outcome, endings, stale), results()) as writings,
+        ):
+            for writing in writings:
                 faults += filter(None, [writing.result()])
                 advance()
     notes.tell()

@@ -14,7 +14,7 @@ from dformerpp.console import progress
 from dformerpp.data.description import DESCRIPTION, Description
 from dformerpp.data.findings import Findings
 from dformerpp.errors import InputError
-from dformerpp.files import READING_THREADS, Item, encoded, is_vacant, read_ahead, replacing, write_text
+from dformerpp.files import READING_THREADS, Item, encoded, is_vacant, replacing, write_text, writing_behind
 
 STAGING, JOB = ".preparing", ".job"
 
@@ -40,8 +40,11 @@ class DatasetWriter:
     def convert(self, items: Sequence[Item], write: Callable[[Item], None], files: Callable[[Item], Any]) -> None:
         """Calls `write` on every item, and then refuses all that failed. `files` gives an item's source files."""
         findings = Findings()
-        with progress("Converting frames", len(items)) as advance:
-            for item, writing in zip(items, read_ahead(write, items, READING_THREADS), strict=True):
+        with (
+            progress("Converting frames", len(items)) as advance,
+            writing_behind(write, items, READING_THREADS) as writings,
+        ):
+            for item, writing in zip(items, writings, strict=True):
                 try:
                     writing.result()
                 except InputError as error:
