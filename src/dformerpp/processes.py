@@ -154,6 +154,7 @@ def _run_spawned(rank: int, processes: int, port: int, folder: Path) -> None:
         raise
     if rank == 0:
         (folder / RESULT).write_bytes(pickle.dumps(outcome))
+    torch.distributed.destroy_process_group()  # left to the interpreter's exit, its threads can abort the process
 
 
 def _interrupt_at(request: Path) -> None:

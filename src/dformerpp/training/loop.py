@@ -4,7 +4,7 @@ import copy
 import math
 import time
 from collections.abc import Generator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from statistics import fmean
 
@@ -59,7 +59,9 @@ class Loop:
             tensor_float32(self.fabric.device, allowed=True),
             progress("Training", steps, state.step) as advance,
             closing(self._batches()) as loader,
+            ExitStack() as ending,
         ):
+            ending.callback(board.finalize, "")
             for batch in loader:
                 lr = learning_rate(self.settings, state.step)
                 state.unlogged_losses.append(self._update(batch, lr))
@@ -79,7 +81,6 @@ class Loop:
                     self._save()
                 if stopping:
                     break
-        board.finalize("")
         self._rescue_weights()
         return state.step == steps
 
