@@ -51,7 +51,8 @@ def hold_out(
         held = _extended(held, free, shares, count, most, NEARLY_ALL_OF_A_CLASS)
         if len(held) < count / 2:
             continue
-        held = _with_classes(is_common, held, free, shares, most)
+        if any(len(group) >= count for group in whole if group[0] in held):
+            held = _with_classes(is_common, held, free, shares, most)
         # Beside one vast group, the few frames that are left over may be too odd to score on.
         are_leftovers = max(map(len, groups.values())) > (1 - MOST_OF_THE_FRAMES) * len(names)
         if not are_leftovers or np.sum([shares[name] for name in held], 0)[is_common].all():
