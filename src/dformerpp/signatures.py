@@ -33,17 +33,17 @@ def _comment(suffix: str, checksum: int) -> tuple[int, bytes]:
     return len(PLY_HEADER), b"comment " + text + b"\n"
 
 
-def write_signed(path: Path, content: bytes, suffix: str | None = None) -> None:
-    """`content` is a PNG, JPEG or PLY file, as `suffix` or else the path says."""
-    position, comment = _comment(suffix or path.suffix, zlib.crc32(content))
+def write_signed(path: Path, suffix: str, start: bytes, rest: bytes | memoryview = b"") -> None:
+    """Writes a PNG, JPEG or PLY file, as `suffix` says. `start` has its header, and `rest` is never copied."""
+    position, comment = _comment(suffix, zlib.crc32(rest, zlib.crc32(start)))
     with replacing(path, shared=True) as file:
-        file.writelines([content[:position], comment, memoryview(content)[position:]])
+        file.writelines([start[:position], comment, start[position:], rest])
 
 
 def write_picture(path: Path, image: Image.Image, **options: Any) -> None:
     encoded = io.BytesIO()
     image.save(encoded, "PNG" if path.suffix == ".png" else "JPEG", **options)
-    write_signed(path, encoded.getvalue())
+    write_signed(path, path.suffix, encoded.getvalue())
 
 
 def is_ours(path: Path) -> bool:

@@ -9,7 +9,7 @@ from dformerpp.models.preprocessing import FARTHEST_DEPTH
 SATURATED, SATURATED_HALF = 65535, 65504
 FAR_PLANE_GAP, SMALLEST_PART = 10, 0.02
 SAMPLED_ROWS, FEWEST_LEVELS = 32, 16
-SMOOTHER_BY = 16
+SMOOTHER_BY, LEAP = 16, 128
 BRIGHTER_BELOW, MOSTLY_BRIGHT_THINGS = 0.5, 0.9
 THUMBNAIL, WIDEST_THING = (64, 48), 33
 
@@ -36,10 +36,12 @@ def is_byte_swapped(stored: np.ndarray) -> bool:
     if stored.dtype.kind == "f" or stored.itemsize != 2:
         return False
     rows = _some_rows(stored).astype(np.uint16)
-    swapped = rows.byteswap()
+    steps = np.abs(np.diff(rows.astype(np.int32)))
+    if 2 * np.count_nonzero(steps >= LEAP) < np.count_nonzero(steps):  # the usual case, told quickly
+        return False
     # Eight bits in the high byte would also be smoother when swapped, but leave the low byte empty or full.
     has_low_bytes = bool(np.isin(rows & 255, (0, 127, 128, 255), invert=True).any())
-    return has_low_bytes and _roughness(rows) > SMOOTHER_BY * _roughness(swapped)
+    return has_low_bytes and _roughness(rows) > SMOOTHER_BY * _roughness(rows.byteswap())
 
 
 def is_split_in_bytes(channels: np.ndarray) -> bool:

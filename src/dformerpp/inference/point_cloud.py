@@ -99,7 +99,7 @@ class PointCloud:
             *(f"property {kind} {name}" for kind, name, _ in columns),
             "end_header\n",
         ]
-        write_signed(Path(path), b"".join([PLY_HEADER, "\n".join(header).encode(), vertices.data]), ".ply")
+        write_signed(Path(path), ".ply", PLY_HEADER + "\n".join(header).encode(), vertices.view(np.uint8).data)
 
 
 def _quoted(name: str) -> str:

@@ -122,7 +122,7 @@ def _choose_init(source: str | None, model: str, recipe: Recipe, dataset: Datase
     bundled = next((load_bundled(name) for name in BUNDLED if BUNDLED[name] == model), None)
     if bundled is None or dataset is None or dataset.depth_unit == "raw":
         return None
-    # On other scenes, what they know of rooms is no help, and can cost whole classes.
+    # On other scenes, what they know of rooms gives no steady gain.
     return bundled if dataset.classes.share_known_to(bundled.require_classes()) > KNOWN_CLASSES else None
 
 
