@@ -72,7 +72,7 @@ def _slopes(image: np.ndarray) -> np.ndarray:
 def _detail(edges: np.ndarray) -> np.ndarray:
     """As (H, W, 2) real numbers, less the local mean: a floor's slope would agree with anything at any shift."""
     pairs = np.dstack([edges.real, edges.imag]).astype(np.float32)
-    detail = pairs - cv2.GaussianBlur(pairs, (0, 0), 3)
+    detail: np.ndarray = pairs - cv2.GaussianBlur(pairs, (0, 0), 3)
     margin = math.ceil(MARGIN * max(edges.shape))
     return cv2.copyMakeBorder(
         detail[margin:-margin, margin:-margin], margin, margin, margin, margin, cv2.BORDER_CONSTANT

@@ -39,6 +39,7 @@ class Intrinsics:
                 "A point cloud needs the true depth unit, and never guesses one. "
                 "Give mm, m or the metres per step, as --depth-unit, as depth_unit or in a dataset.yaml."
             )
+        numbers: np.ndarray
         try:
             numbers = np.array(re.findall(r"[^\s,;()\[\]]+", given) if isinstance(given, str) else given, float).ravel()
         except (ValueError, TypeError):

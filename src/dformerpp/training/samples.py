@@ -42,7 +42,7 @@ class Order:
     def __init__(self, frames: int, settings: Settings) -> None:
         self.frames, self.seed = frames, settings.seed
         self.epoch_length = steps_per_epoch(frames, settings.batch_size) * settings.batch_size
-        self._latest = -1, np.zeros(0)
+        self._latest: tuple[int, np.ndarray] = -1, np.zeros(0)
 
     def frame_at(self, position: int) -> int:
         (epoch, offset), latest = divmod(position, self.epoch_length), self._latest
