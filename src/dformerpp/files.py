@@ -22,6 +22,10 @@ LOCK = ".lock"
 CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
+def absolute(path: StrPath) -> Path:
+    return Path(os.path.abspath(path))  # noqa: PTH100 - a link's own place counts, and not its target's
+
+
 def usable_cores() -> int:
     """Those that SLURM or a container has allotted, which may be far fewer than the machine's."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -22,6 +22,10 @@ PLY_HEADER = b"ply\nformat binary_little_endian 1.0\n"
 _CHECKSUM = re.compile(rb"written by dformerpp, crc32 ([0-9a-f]{8})")
 
 
+def checksum_of(content: bytes) -> str:
+    return f"{zlib.crc32(content):08x}"
+
+
 def _comment(suffix: str, checksum: int) -> tuple[int, bytes]:
     """Where the signature goes in a file of this kind, and its bytes."""
     text = b"written by dformerpp, crc32 %08x" % checksum

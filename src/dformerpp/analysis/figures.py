@@ -2,7 +2,6 @@
 
 import json
 import os
-import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import wraps
@@ -18,7 +17,7 @@ from PIL.PngImagePlugin import PngInfo
 from dformerpp.errors import printable
 from dformerpp.evaluation.charts import rendered
 from dformerpp.files import StrPath, claimed, write_text
-from dformerpp.signatures import refuse_foreign, write_picture
+from dformerpp.signatures import checksum_of, refuse_foreign, write_picture
 
 SeveralWeights = StrPath | Sequence[StrPath] | None
 Arguments = ParamSpec("Arguments")
@@ -71,14 +70,14 @@ def _protect(picture: Path, numbers: Path) -> None:
     refuse_foreign([picture])
     if picture.exists() and numbers.is_file():  # JSON has no comments, so the picture vouches for it
         with Image.open(picture) as image:
-            if image.info.get(NUMBERS) == f"{zlib.crc32(numbers.read_bytes()):08x}":
+            if image.info.get(NUMBERS) == checksum_of(numbers.read_bytes()):
                 return
     refuse_foreign([numbers])
 
 
 def save(out: StrPath, name: str, picture: Figure | Image.Image, rows: Sequence[dict[str, Any]] = ()) -> Analysis:
     path, text, info = Path(out, f"{name}.png"), json.dumps(list(rows), indent=2) + "\n", PngInfo()
-    info.add_text(NUMBERS, f"{zlib.crc32(text.encode()):08x}")
+    info.add_text(NUMBERS, checksum_of(text.encode()))
     path.with_suffix(".json").unlink(missing_ok=True)
     write_picture(path, rendered(picture) if isinstance(picture, Figure) else picture, pnginfo=info)
     if rows:

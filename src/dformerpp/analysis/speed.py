@@ -20,7 +20,6 @@ from pydantic import Field, field_validator
 
 from dformerpp.console import log
 from dformerpp.data.dataset import Dataset
-from dformerpp.data.depth import kind_of
 from dformerpp.data.images import Size
 from dformerpp.data.labels import IGNORED, Classes
 from dformerpp.data.scenes import render_dataset, render_scene
@@ -41,7 +40,6 @@ from dformerpp.exporting.check import TOLERANCES, relative_error, rendered_frame
 from dformerpp.files import StrPath
 from dformerpp.inference.segmenter import Segmenter
 from dformerpp.models import Preprocessing, Variant
-from dformerpp.models.preprocessing import DepthKind
 from dformerpp.models.sizes import DINO_MODELS
 from dformerpp.ops import resized_cross_entropy
 from dformerpp.schema import LARGEST_CROP, Schema, SizeField, format_size
@@ -197,16 +195,11 @@ def measure(case: Case, exported: Path | None) -> Timing:
 
 
 def prediction(case: Case, segmenter: Segmenter) -> Job:
-    scene, unit = render_scene(0, case.size), "mm" if (kind := _kind_for(segmenter)) == "metric" else kind
-    predict = partial(segmenter.predict, scene.rgb, scene.depth, depth_unit=unit)
+    scene, kind = render_scene(0, case.size), segmenter.config.usual_depth_kind
+    predict = partial(segmenter.predict, scene.rgb, scene.depth, depth_unit="mm" if kind == "metric" else kind)
     for _ in range(3 * case.compile):  # compiling, and capturing a CUDA graph
         predict()
     return lambda: predict().labels
-
-
-def _kind_for(segmenter: Segmenter) -> DepthKind:
-    usual = segmenter.config.usual_depth
-    return kind_of(usual.unit) if usual else "metric"
 
 
 def error_against_fp32(case: Case, segmenter: Segmenter) -> float:
@@ -217,7 +210,7 @@ def error_against_fp32(case: Case, segmenter: Segmenter) -> float:
             dataset.read(name).resized(case.size) for name in evenly(dataset.listed_for_training(), CHECKED_FRAMES)
         ]
     else:
-        frames = [rendered_frame(case.size, _kind_for(segmenter))]
+        frames = [rendered_frame(case.size, segmenter.config.usual_depth_kind)]
     return relative_error(
         (segmenter.segment(frame).probabilities, reference.segment(frame).probabilities) for frame in frames
     )

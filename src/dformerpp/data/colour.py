@@ -50,8 +50,8 @@ def as_rgb8(pixels: np.ndarray) -> np.ndarray:
     return np.array(np.broadcast_to(pixels, (*pixels.shape[:2], 3)), np.uint8, order="C")
 
 
-def read_upright(source: ImageSource) -> np.ndarray:
-    pixels, orientation = read_colour(source)
+def read_upright(source: ImageSource, channel_order: str = "rgb") -> np.ndarray:
+    pixels, orientation = read_colour(source, channel_order)
     return upright(as_rgb8(pixels), orientation)
 
 

@@ -10,6 +10,7 @@ from dformerpp.data.depth import DepthUnit, UnitField
 from dformerpp.data.images import ImageSource
 from dformerpp.data.labels import Classes
 from dformerpp.data.patterns import Paths
+from dformerpp.files import absolute
 from dformerpp.schema import Schema, read_yaml
 
 DESCRIPTION = "dataset.yaml"
@@ -42,7 +43,7 @@ def declared_unit(depth: ImageSource | None) -> DepthUnit | None:
     """The unit of a depth file or folder, if it is one of our estimates or the nearest dataset.yaml gives one."""
     if not isinstance(depth, str | os.PathLike):
         return None
-    path = Path(os.path.abspath(depth))  # noqa: PTH100 - a link's own place counts, and not its target's
+    path = absolute(depth)
     for folder in path, *path.parents:
         if os.access(folder / estimated.RECORD, os.R_OK):
             return estimated.UNIT

@@ -10,8 +10,8 @@ import cv2
 import numpy as np
 
 THUMBNAIL = (16, 12)
-# Correlations of thumbnails. Different rooms, roads and table tops stay under the first, however many there are.
-# A camera that moves by a twentieth of the frame stays over the second.
+# Correlations of thumbnails. Different rooms and roads stay under the first, though one table with other things on it
+# may not. A camera that moves by a twentieth of the frame mostly stays over the second.
 TWINS, NEIGHBOURS = 0.9, 0.6
 NEIGHBOUR_REACH = 2
 SUDDEN_CHANGE = 3

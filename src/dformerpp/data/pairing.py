@@ -15,8 +15,8 @@ from dformerpp.data.images import LESSER_SUFFIXES, format_advice
 from dformerpp.errors import InputError, listing
 
 File = TypeVar("File", Path, str)
-ROLE_WORDS = {"RGB": "rgb|colou?r|image|img|left", "Depth": "depth", "Label": "label|mask|gt"}
-_ROLE = "rgb|colou?r|image|img|depth|label|mask|gt"
+ROLE_WORDS = {"RGB": "rgb|colou?r|image|img", "Depth": "depth", "Label": "label|mask|gt"}
+_ROLE = "|".join(ROLE_WORDS.values())
 # ZED calls its colour image left000001. In left_000001, the word names one of two cameras and is part of the name.
 _ROLE_AFFIX = re.compile(rf"[-_. ]?({_ROLE})s?$|(?<![^/])({_ROLE}|left(?=\d+$))s?[-_. ]?(?=[^/]+$)", re.IGNORECASE)
 # Seconds with a fraction, as in TUM's recordings, or nanoseconds, as ROS counts. Other numbers may be any number.
@@ -141,7 +141,7 @@ def role_in(name: str) -> str | None:
     """The role that a word at either end of a file's name stands for. `img_7_depth` is depth."""
     words = [last or first for last, first in _ROLE_AFFIX.findall(name)]
     roles = [role for word in words for role, known in ROLE_WORDS.items() if re.fullmatch(known, word, re.IGNORECASE)]
-    return next((role for role in reversed(roles) if role != "RGB"), "RGB" if roles else None)
+    return next((role for role in reversed(roles) if role != "RGB"), "RGB" if words else None)
 
 
 def _by_core(names: Iterable[str]) -> dict[str, list[str]]:

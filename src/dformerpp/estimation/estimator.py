@@ -14,8 +14,8 @@ from PIL import Image
 from torch import Tensor
 
 from dformerpp.console import log
-from dformerpp.data.colour import as_rgb8, read_colour
-from dformerpp.data.images import ImageSource, Size, name_of, upright
+from dformerpp.data.colour import read_upright
+from dformerpp.data.images import ImageSource, Size, name_of
 from dformerpp.devices import pick_device
 from dformerpp.errors import InputError, listing, root_cause, unknown
 from dformerpp.files import StrPath
@@ -68,8 +68,7 @@ class DepthEstimator:
 
     def prepare(self, rgb: ImageSource, channel_order: str = "rgb") -> Photo:
         """The part of the work that needs no model, and can run in other threads."""
-        pixels, orientation = read_colour(rgb, channel_order)
-        colour = upright(as_rgb8(pixels), orientation)
+        colour = read_upright(rgb, channel_order)
         scale = min(1, LONGEST_SIDE / max(colour.shape))
         height, width = (max(1, round(scale * side)) for side in colour.shape[:2])
         # A processor that keeps the aspect would make a thin strip enormous.

@@ -1,7 +1,6 @@
 """`evaluate`: from a dataset folder and weights to scores and a report."""
 
 import json
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,6 +21,7 @@ from dformerpp.inference.segmenter import Segmenter
 from dformerpp.models.sizes import PAPER_MODELS
 from dformerpp.processes import claimed_by_main_process, is_main_process, launch, process_count, quieten_other_processes
 from dformerpp.schema import read_json
+from dformerpp.signatures import checksum_of
 from dformerpp.weights.exports import ExportedWeights
 from dformerpp.weights.format import Weights
 from dformerpp.weights.sources import load_weights
@@ -78,14 +78,10 @@ def _protect(folder: Path) -> None:
     if (folder / SCORES).is_file() and (content := (folder / SCORES).read_bytes()).startswith(b'{"miou"'):
         if (recorded := read_json(folder / SCORES).get("checksums")) is None:
             return  # an evaluation from before 0.4.0
-        recorded[SCORES] = _checksum(content)
+        recorded[SCORES] = checksum_of(content)
     for path in (folder / name for name in (REPORT, SCORES, CLASSES)):
-        if path.exists() and recorded.get(path.name) != _checksum(path.read_bytes()):
+        if path.exists() and recorded.get(path.name) != checksum_of(path.read_bytes()):
             raise InputError(f"{path} is not from an earlier evaluation, or has been edited. Write to another folder.")
-
-
-def _checksum(content: bytes) -> str:
-    return f"{zlib.crc32(content):08x}"
 
 
 def frames_to_score(
@@ -150,7 +146,7 @@ class _Evaluation:
 
 def _write(folder: Path, scores: Scores, report: str) -> None:
     texts = {REPORT: report, CLASSES: "\ufeff" + scores.as_csv()}  # without the mark, Excel misreads accents
-    checksums = {name: _checksum(encoded(text)) for name, text in texts.items()}
+    checksums = {name: checksum_of(encoded(text)) for name, text in texts.items()}
     for name in texts:  # an interruption then leaves no file that scores.json does not vouch for
         (folder / name).unlink(missing_ok=True)
     whole = scores.as_dict() | {"confusion": scores.confusion.tolist(), "checksums": checksums}

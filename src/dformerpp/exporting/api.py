@@ -12,7 +12,7 @@ import torch
 
 from dformerpp.console import log
 from dformerpp.data.dataset import Dataset
-from dformerpp.data.depth import DepthStorage, kind_of
+from dformerpp.data.depth import DepthStorage
 from dformerpp.data.frames import Frame
 from dformerpp.data.splits import evenly
 from dformerpp.errors import InputError, unknown
@@ -130,8 +130,8 @@ def _interface(
     weights: Weights, size: str | tuple[int, int] | None, depth_kind: str | None, precision: str
 ) -> Interface:
     weights.require_classes()
-    config, usual = weights.config, weights.config.usual_depth
-    values = {"size": size or _usual_size(config), "depth_kind": depth_kind or kind_of(usual.unit if usual else "m")}
+    config = weights.config
+    values = {"size": size or _usual_size(config), "depth_kind": depth_kind or config.usual_depth_kind}
     interface = Interface.parse(values | {"precision": precision}, "Settings")
     if config.preprocessing.raw != (interface.depth_kind == "raw"):
         raise InputError(f"{weights.source} was not trained on {interface.depth_kind} data. Leave out --depth-kind.")

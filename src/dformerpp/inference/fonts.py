@@ -19,6 +19,7 @@ def legible(text: str) -> tuple[str, Path]:
     ), _usual_font()
 
 
+@cache
 def _usual_font() -> Path:
     # Matplotlib's font has far more alphabets than Pillow's. Importing Matplotlib to ask for it is slow.
     spec = find_spec("matplotlib")

@@ -1,6 +1,5 @@
 """Which files a prediction reads and writes, and which it may replace."""
 
-import zlib
 from collections import Counter
 from collections.abc import Container
 from contextlib import suppress
@@ -17,7 +16,7 @@ from dformerpp.data.images import IMAGE_SUFFIXES, NUMBER_SUFFIXES, existing_file
 from dformerpp.data.layouts import find_layout
 from dformerpp.data.pairing import find_files, pair
 from dformerpp.errors import InputError, listing
-from dformerpp.signatures import is_ours, refuse_foreign, write_picture
+from dformerpp.signatures import checksum_of, is_ours, refuse_foreign, write_picture
 
 if TYPE_CHECKING:
     from dformerpp.inference.result import Result
@@ -88,27 +87,29 @@ def protect(jobs: list[Job], endings: list[str], overwrite: bool) -> set[Path]:
         raise InputError(f"The output would replace the input {listing(clashes)}. Write to another folder.")
     if not overwrite:
         refuse_foreign(
-            (path for path in outputs if not _is_older_prediction(path)),
+            (path for path in outputs if not _is_prediction(path)),
             "Write to another folder, or ask for --overwrite.",
         )
     others = (job.output(ending) for job in jobs for ending in ENDINGS if job.output(ending) not in outputs)
     stale = [path for path in others if path.exists() and _identity(path) not in inputs]
-    ours = {path for path in stale if is_ours(path) or _is_older_prediction(path)}
+    ours = set(filter(_is_prediction, stale))
     if foreign := [path for path in stale if path not in ours]:
         log.warning(f"{listing(foreign)} is not ours to remove, so it stays. It does not belong to the new labels.")
     return ours
 
 
+def _is_prediction(path: Path) -> bool:
+    return is_ours(path) or (path.is_file() and _is_older_prediction(path))
+
+
 def _is_older_prediction(path: Path) -> bool:
     """Before 0.4.0, a PNG held its pixels' checksum, a PLY only our name, and an overlay nothing."""
-    if not path.is_file() or is_ours(path):
-        return False
     if path.suffix == POINTS:
         with path.open("rb") as file:
             return b"\ncomment written by dformerpp\n" in file.read(100)
     labels = path.with_name(path.name.removesuffix(OVERLAY) + LABELS) if path.name.endswith(OVERLAY) else path
     with suppress(InputError), opened(labels) as image:
-        return "dformerpp" in image.info and image.info["dformerpp"] == f"{zlib.crc32(image.tobytes()):08x}"
+        return "dformerpp" in image.info and image.info["dformerpp"] == checksum_of(image.tobytes())
     return False
 
 

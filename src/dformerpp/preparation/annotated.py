@@ -17,7 +17,8 @@ from dformerpp.data.frames import read_frame
 from dformerpp.data.images import Size
 from dformerpp.data.pairing import normal_name
 from dformerpp.errors import InputError
-from dformerpp.preparation.depth_tree import DepthTree, absolute
+from dformerpp.files import absolute
+from dformerpp.preparation.depth_tree import DepthTree
 from dformerpp.preparation.roboflow import altered_copies
 from dformerpp.preparation.writer import DatasetWriter
 from dformerpp.schema import format_size, read_json

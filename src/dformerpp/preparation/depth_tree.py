@@ -1,6 +1,5 @@
 """Giving each annotated image its own depth file, in whatever folders the two lie."""
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -16,16 +15,13 @@ from dformerpp.data.likeness import Likeness
 from dformerpp.data.pairing import core_of, find_files, normal_name, pair, subfolders, walk
 from dformerpp.data.splits import SPLIT_WORDS
 from dformerpp.errors import InputError
+from dformerpp.files import absolute
 
 Scene = tuple[str, ...]
 """The folders on the way to a file that tell its frame from others of the same name."""
 SAME_PICTURE = 0.995
 ROBOFLOW_ENDING = re.compile(r"(?:_(?:jpe?g|png|bmp|tiff?|webp)\.rf\.[0-9a-z]{16,})+$", re.IGNORECASE)
 LABEL_STUDIO_START = re.compile(r"^(?:\d+__)?[0-9a-f]{8}-|^\d+__")
-
-
-def absolute(path: Path) -> Path:
-    return Path(os.path.abspath(path))  # noqa: PTH100 - a link's own place counts, and not its target's
 
 
 def _scene(folders: Iterable[str]) -> Scene:

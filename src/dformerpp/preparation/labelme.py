@@ -16,6 +16,7 @@ from dformerpp.data.findings import Findings
 from dformerpp.data.images import IMAGE_SUFFIXES, check_size, opened
 from dformerpp.data.pairing import natural_order, walk
 from dformerpp.errors import InputError
+from dformerpp.files import absolute
 from dformerpp.preparation.annotated import (
     BACKGROUND,
     AnnotatedImage,
@@ -24,7 +25,7 @@ from dformerpp.preparation.annotated import (
     read_annotation,
     understood,
 )
-from dformerpp.preparation.depth_tree import DepthTree, absolute
+from dformerpp.preparation.depth_tree import DepthTree
 
 AREAS = ("polygon", "rectangle", "oriented_rectangle", "rotation", "quadrilateral", "circle", "mask")
 LINES = ("point", "points", "line", "linestrip")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal, NoReturn
 from xml.etree import ElementTree
 
-from dformerpp.data.depth import DepthStorage, kind_of
+from dformerpp.data.depth import DepthStorage
 from dformerpp.errors import InputError
 from dformerpp.models.preprocessing import DepthKind
 from dformerpp.protobuf import read_fields
@@ -76,7 +76,7 @@ def read_export(path: Path) -> ExportedWeights:
     if sealed.get("bytes") == len(tensors) and sealed.get("crc32") != zlib.crc32(tensors):
         raise InputError(f"The tensors of {path} are damaged: their checksum is wrong. Copy or export it again.")
     described, parsed = Config.parse(config, path), Interface.parse(interface, path)
-    if parsed.depth_kind != kind_of(described.usual_depth.unit if described.usual_depth else "m"):
+    if parsed.depth_kind != described.usual_depth_kind:
         # It was exported for other depth than the weights record, or by a release whose weights recorded none.
         storage = None if parsed.depth_kind == "metric" else DepthStorage(unit=parsed.depth_kind)
         described = described.model_copy(update={"depth_storage": storage})

@@ -9,11 +9,13 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from dformerpp.data.depth import DepthStorage
+from dformerpp.data.depth import DepthStorage, kind_of
 from dformerpp.data.labels import Classes
+from dformerpp.devices import own_random_numbers
 from dformerpp.errors import InputError, listing
 from dformerpp.files import replacing, write_text
 from dformerpp.models import Preprocessing, SegmentationModel, Variant, create_model
+from dformerpp.models.preprocessing import DepthKind
 from dformerpp.schema import Schema, SizeField, read_json
 from dformerpp.weights.checksums import pack_tensors, read_tensors
 from dformerpp.weights.encoders import PretrainedEncoder
@@ -45,6 +47,10 @@ class Config(Schema):
     def usual_depth(self) -> DepthStorage | None:
         """How these weights read depth whose unit is not given. Earlier formats record it only for `raw` data."""
         return self.depth_storage or (DepthStorage(unit="raw") if self.preprocessing.raw else None)
+
+    @property
+    def usual_depth_kind(self) -> DepthKind:
+        return kind_of(self.usual_depth.unit) if self.usual_depth else "metric"
 
     def create_model(self, drop_path: float = 0.0) -> SegmentationModel:
         classes = len(self.labels.names) if self.labels else 1
@@ -102,7 +108,7 @@ class Weights:
 
     def create_model(self) -> SegmentationModel:
         """The model with these weights. The caller's random numbers are left as they were."""
-        with torch.random.fork_rng([]):
+        with own_random_numbers():
             model = self.config.create_model()
         self.load_into(model)
         return model
