@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-full
+.PHONY: demo docs test test-full
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -16,6 +16,9 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 # Each run gets a folder of its own, because nothing overwrites a run.
 demo: $(VENV)/.installed
 	$(BIN)/dformerpp demo --out runs/demo-$$(date +%Y%m%d-%H%M%S)
+
+docs: $(VENV)/.installed
+	$(BIN)/python tools/settings_table.py
 
 # Two processes of one thread are quicker than one of two, because the tests' tensors are small.
 test: $(VENV)/.installed-dev

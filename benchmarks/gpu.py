@@ -16,7 +16,7 @@ import torch
 from photo_loading import write_tree
 
 import dformerpp
-from dformerpp.training.loop import Loop
+from dformerpp.training.trainer import Trainer
 
 ROOT = Path(__file__).parents[1]
 MODEL = "dformerpp-tiny"
@@ -30,7 +30,7 @@ def run(*arguments: object, attention: str) -> bool:
 
 def time_loop(command: str, data: Path, out: Path, device: str, **settings: object) -> None:
     """The time between two updates is the time for which the device waits for the loader."""
-    spans, update = [], Loop._update
+    spans, update = [], Trainer._update
 
     def timed(*arguments: object) -> float:
         started, loss = time.perf_counter(), update(*arguments)
@@ -39,7 +39,7 @@ def time_loop(command: str, data: Path, out: Path, device: str, **settings: obje
         spans.append((started, time.perf_counter()))
         return loss
 
-    with patch.object(Loop, "_update", timed):
+    with patch.object(Trainer, "_update", timed):
         getattr(dformerpp, command)(data, out, device=device, settings={"validations": 1, "holdout": 0} | settings)
     spans = spans[len(spans) // 3 :]
     whole, busy = spans[-1][1] - spans[0][0], sum(end - start for start, end in spans)
@@ -51,11 +51,15 @@ def main() -> None:
     parser.add_argument("--baseline", type=Path, help="see speed.py. Without it, there are no ratios")
     parser.add_argument("--compile", action="store_true", help="also compile both sides, which takes minutes more")
     given = parser.parse_args()
+    dformerpp.keep_freed_memory()
     if not torch.cuda.is_available():
         sys.exit("There is no CUDA GPU.")
     print(torch.cuda.get_device_name(), "with PyTorch", torch.__version__)
     passed = run("tests/kernel_checks.py", "triton", "cuda", attention="triton")
-    for attention, options in [("plain", []), ("triton", []), ("plain", ["--compile"])][: 2 + given.compile]:
+    ways: list[tuple[str, list[str]]] = [("plain", []), ("triton", [])]
+    if given.compile:
+        ways.append(("plain", ["--compile"]))
+    for attention, options in ways:
         for precision in "fp32", "bf16":
             if given.baseline:
                 timing = "benchmarks/speed.py", "--baseline", given.baseline.resolve(), "--precisions", precision

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 
 import dformerpp
-from dformerpp.data.dataset import Dataset
-from dformerpp.inference.runtimes.pytorch import TorchRuntime
+from dformerpp.data.datasets.dataset import Dataset
+from dformerpp.inference.runtimes.pytorch.runtime import TorchRuntime
 from dformerpp.training.loading import side_by_side
 from dformerpp.weights.sources import load_weights
 
@@ -27,11 +27,12 @@ def main() -> None:
     parser.add_argument("--weights")
     parser.add_argument("--frames", type=int, default=40)
     given = parser.parse_args()
+    dformerpp.keep_freed_memory()
     dataset, weights, cpu = Dataset(given.dataset), load_weights(given.weights), torch.device("cpu")
     names = dataset.splits["test"][: given.frames]
     runtime = TorchRuntime(weights, cpu)
     inputs, model = (
-        [runtime.encode(dataset.read(name)) for name in names],
+        [runtime.inputs(dataset.read(name)) for name in names],
         torch.inference_mode()(runtime.coarse_logits),
     )
     model(inputs[0]), model(inputs[0])

@@ -15,12 +15,13 @@ import timm.data
 import torch
 from PIL import Image
 
-from dformerpp.data.photos import PhotoFolders
-from dformerpp.data.scenes import render_scene
+from dformerpp.data.datasets.photos import PhotoFolders
+from dformerpp.data.rendering.scenes import render_scene
+from dformerpp.training.initial_weights import choose_model
 from dformerpp.training.photo_samples import PhotoSamples
-from dformerpp.training.pretraining_plans import plan_classification
-from dformerpp.training.settings import read_recipe
-from dformerpp.training.start import make_start
+from dformerpp.training.planning import make_plan
+from dformerpp.training.settings.request import Request
+from dformerpp.training.tasks.classification import Classification
 
 CLASSES, BATCH, DISTINCT = 1000, 32, 40
 
@@ -66,7 +67,8 @@ def throughput(samples: PhotoSamples, root: Path, batches: int) -> None:
         for load in seconds:
             started = time.perf_counter()
             load(batch)
-            seconds[load] += (time.perf_counter() - started) * bool(batch)
+            if batch:  # the first one warms up
+                seconds[load] += time.perf_counter() - started
     print(*(f"{load.__name__}: {BATCH * batches / total:.0f} a second" for load, total in seconds.items()), sep=", ")
 
 
@@ -82,8 +84,8 @@ def main() -> None:
         index = PhotoFolders(root / "ImageNet", root / "Depth_ImageNet", None, 0, with_depth=True)
         seconds, after = time.perf_counter() - started, private_megabytes()
         print(f"{len(index.train):,} photos indexed in {seconds:.1f} s, from {before:.0f} MB to {after:.0f} MB")
-        start = make_start(read_recipe(None), {"model": "dformerpp-nano"}, "imagenet")
-        plan, _ = plan_classification(index, start, torch.device("cpu"), 1)
+        task, request = Classification(root / "ImageNet"), Request.parse("classify", device="cpu")
+        plan, _ = make_plan(task, request, *choose_model(request, task))
         samples = PhotoSamples(index.train, plan.config, plan.settings)
         throughput(samples, root, options.batches)
 

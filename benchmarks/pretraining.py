@@ -35,6 +35,7 @@ def main() -> None:
     parser.add_argument("--fine-tuning-steps", type=int, default=1000)
     parser.add_argument("--regimes", nargs="+", default=["scratch", "distilled-rgbd", "distilled-rgb", "synthetic"])
     given = parser.parse_args()
+    dformerpp.keep_freed_memory()
     for regime in given.regimes:
         started = time.monotonic()
         init = pretrain(regime, given.dataset, given.out, given.pretraining_steps)

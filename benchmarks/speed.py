@@ -16,7 +16,7 @@ from dformerpp.analysis import speed
 from dformerpp.devices import DTYPES, pick_device
 
 
-def baseline_job(case: speed.Case, file: Path, compiled: bool = False) -> speed.Job:
+def baseline_job(case: speed.Case, file: Path, compiled: bool = False) -> speed.TimedCall:
     """In inference it only goes from tensors to logits, where ours goes from raw arrays to labels."""
     sys.path.insert(0, str(file.parent))
     device = pick_device(case.device)

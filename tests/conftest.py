@@ -3,6 +3,7 @@ import logging
 import os
 import shutil
 import signal
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -15,10 +16,10 @@ from PIL import Image
 
 import dformerpp
 from dformerpp.console import log
-from dformerpp.data.scenes import render_dataset, render_scene
+from dformerpp.data.rendering.scenes import render_dataset, render_scene
+from dformerpp.descriptions.pretrained import PretrainedEncoder
 from dformerpp.extras import NO_TELEMETRY
-from dformerpp.models import sizes
-from dformerpp.weights import encoders
+from dformerpp.models import registry
 from estimators import save_estimator
 from support import QUICK, SmallEncoder
 
@@ -76,7 +77,8 @@ def library_mode():
     """The command sets up its process for good, and some tests run it in this one."""
     handler = signal.getsignal(signal.SIGTERM)
     yield
-    log.propagate = True
+    log.handlers, log.propagate = [], True
+    log.setLevel(logging.NOTSET)
     signal.signal(signal.SIGTERM, handler)
 
 
@@ -105,11 +107,9 @@ def random_encoder(tmp_path_factory):
     sha256 = hashlib.sha256((folder / "random/model.safetensors").read_bytes()).hexdigest()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DFORMERPP_ENCODERS", str(folder))
-        patch.setitem(
-            encoders.ENCODERS,
-            "dformerpp-dino-small",
-            encoders.PretrainedEncoder(repository="tests/random", revision="0", sha256=sha256),
-        )
+        source = PretrainedEncoder(repository="tests/random", revision="0", sha256=sha256)
+        record = replace(registry.find_record("dformerpp-dino-small"), pretrained_encoder=source)
+        patch.setitem(registry._records, record.name, record)
         yield state
 
 
@@ -140,6 +140,6 @@ def photos(tmp_path_factory):
 def small_model():
     """The name of a registered model that is quicker than nano."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sizes, "_registered", {})
+        patch.setattr(registry, "_records", dict(registry._records))
         dformerpp.register_encoder("small", SmallEncoder)
         yield "small"

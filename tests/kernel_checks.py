@@ -9,7 +9,7 @@ import torch
 
 from dformerpp.models.geometry import Grid, geometry
 from dformerpp.ops import SeparableBias, depth_guided_attention
-from dformerpp.ops.fused import choose_backend
+from dformerpp.ops.attention.dispatch import choose_backend
 
 # Batch, rows, columns, heads and pooled tokens a side: one token, borders only, partial tiles, several tiles.
 SHAPES = [(1, 1, 1, 1, 1), (1, 1, 5, 2, 2), (1, 7, 1, 1, 3), (2, 5, 17, 2, 3), (1, 8, 16, 1, 4), (1, 9, 33, 1, 7)]

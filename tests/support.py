@@ -1,17 +1,21 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from dformerpp.data.dataset import Dataset
-from dformerpp.data.scenes import CLASSES
+from dformerpp.data.datasets.dataset import Dataset
+from dformerpp.data.rendering.scenes import CLASSES
 from dformerpp.models import RGBDEncoder
-from dformerpp.training.plan import make_plan
-from dformerpp.training.settings import read_recipe
+from dformerpp.training.initial_weights import choose_model
+from dformerpp.training.planning import make_plan
+from dformerpp.training.settings.request import Request
+from dformerpp.training.tasks.segmentation import Segmentation
 
+REPOSITORY = Path(__file__).parents[1]
 QUICK = {"model": "dformerpp-nano", "size": "48x64", "steps": 4, "batch_size": 4, "validations": 1, "keep": "best"}
 PRETRAINING = {"model": "dformerpp-nano", "size": "32x32", "steps": 3, "batch_size": 4, "validations": 1}
 COMMAND = [sys.executable, "-m", "dformerpp"]
@@ -73,5 +77,22 @@ def describe(root, more=""):
 
 
 def plan_for(root, recipe=None, processes=1, **overrides):
-    overrides = {"model": "dformerpp-nano"} | overrides
-    return make_plan(Dataset(root), read_recipe(recipe), overrides, torch.device("cpu"), processes)[0]
+    return plan_of(Segmentation(Dataset(root)), recipe, processes, **overrides)
+
+
+def plan_of(task, recipe=None, processes=1, **overrides):
+    request = Request.parse(task.objective, recipe, {"model": "dformerpp-nano"} | overrides, "cpu", processes)
+    return make_plan(task, request, *choose_model(request, task))[0]
+
+
+def use_gpus(monkeypatch, count):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
+
+
+def python(program, *arguments, **options):
+    """Runs a program in a new interpreter, and returns what it printed."""
+    done = subprocess.run(
+        [sys.executable, "-c", program, *map(str, arguments)], capture_output=True, text=True, **options
+    )
+    assert done.returncode == 0, done.stderr
+    return done

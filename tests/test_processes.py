@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import dformerpp
-from dformerpp.training.run import Run
+from dformerpp.training.run_folder import RunFolder
 from support import COMMAND, PRETRAINING, QUICK, as_options, assert_same_weights, command
 
 SETTINGS = QUICK | {"steps": 16, "batch_size": 5, "accumulate": 2, "validations": 2, "save_minutes": 0}
@@ -57,7 +57,8 @@ def test_two_processes_score_exactly_as_one(scenes, two_process_run, tmp_path):
     assert json.loads(finish(["evaluate", scenes, *options]).stdout) == alone.as_dict()
     np.testing.assert_array_equal(json.loads((tmp_path / "scores.json").read_text())["confusion"], alone.confusion)
     assert (
-        Run(two_process_run).load().best == dformerpp.evaluate(scenes, two_process_run, split="val", device="cpu").miou
+        RunFolder(two_process_run).load().best
+        == dformerpp.evaluate(scenes, two_process_run, split="val", device="cpu").miou
     )
 
 
@@ -68,7 +69,7 @@ def test_two_processes_save_on_sigterm_and_resume_under_torchrun(scenes, two_pro
     process.terminate()
     assert "--resume" in process.communicate(timeout=120)[1]
     assert process.returncode == 130
-    assert Run(tmp_path).load().step < SETTINGS["steps"]
+    assert RunFolder(tmp_path).load().step < SETTINGS["steps"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
     arguments = [*torchrun, "--master-port", free_port(), "-m", "dformerpp", *training(scenes, tmp_path)]
     done = subprocess.run(arguments, capture_output=True, text=True, timeout=600, env=ONE_THREAD)
@@ -118,9 +119,9 @@ def test_several_processes_start_from_a_notebook(scenes, two_process_run, monkey
 KILLER = """
 import os, signal, sys, threading
 from dformerpp.cli import main
-from dformerpp.training.loop import Loop
+from dformerpp.training.trainer import Trainer
 
-moment, calls, fsync, update = float(sys.argv.pop(1)), [], os.fsync, Loop._update
+moment, calls, fsync, update = float(sys.argv.pop(1)), [], os.fsync, Trainer._update
 
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
@@ -137,7 +138,7 @@ def timed_update(*arguments):
         threading.Timer(moment, die).start()
     return update(*arguments)
 
-os.fsync, Loop._update = torn_fsync, timed_update
+os.fsync, Trainer._update = torn_fsync, timed_update
 main()
 """
 
@@ -152,7 +153,7 @@ def test_a_killed_run_ends_as_an_unbroken_one(scenes, tmp_path):
         moment = rng.uniform(0, 0.4) if kill % 2 else rng.randint(1, 30)
         done = subprocess.run([sys.executable, "-c", KILLER, str(moment), *training(scenes, run, *longer)], timeout=300)
         assert done.returncode == -signal.SIGKILL
-        reached.append(Run(run).load().step if Run(run).state_file.exists() else 0)
+        reached.append(RunFolder(run).load().step if RunFolder(run).state_file.exists() else 0)
     assert reached == sorted(reached)
     assert 0 < reached[-1] < 6 * kills
     finish(training(scenes, run, *longer))
@@ -200,9 +201,9 @@ def test_two_nodes_pretrain_under_torchrun_and_resume(photos, tmp_path):
     wait_for_steps(nodes[0], tmp_path, 2)
     nodes[1].terminate()  # as a scheduler takes one node away
     assert all("--resume" in node.communicate(timeout=120)[1] for node in nodes)
-    stopped_at = Run(tmp_path).load().step
+    stopped_at = RunFolder(tmp_path).load().step
     assert 2 <= stopped_at < 30
     (first, log), (second, _) = (node.communicate(timeout=300) for node in start_nodes(tmp_path))
     assert f"Resuming after step {stopped_at}." in log
     assert ("Validation top5 100.00" in first, second) == (True, "")
-    assert [row["step"] for row in Run(tmp_path).load().history] == list(range(1, 31))
+    assert [row["step"] for row in RunFolder(tmp_path).load().history] == list(range(1, 31))

@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from dformerpp.inference.token_cache import TokenCache
+from dformerpp.token_cache import TokenCache
 
 ENTRY_BYTES = 40_000
 

@@ -26,6 +26,7 @@ _HOMES = {
     "evaluate": "evaluation.api",
     "export": "exporting.api",
     "import_checkpoint": "weights.authors",
+    "keep_freed_memory": "allocator",
     "list_models": "models",
     "load_model": "weights.sources",
     "model_costs": "analysis.cost",
@@ -33,7 +34,7 @@ _HOMES = {
     "prepare": "preparation.api",
     "pretrain": "training.api",
     "register_encoder": "models",
-    "render": "data.scenes",
+    "render": "data.rendering.scenes",
     "train": "training.api",
 }
 _SUBPACKAGES = ("models", "ops")
@@ -42,6 +43,7 @@ __all__ = list(_HOMES)
 if TYPE_CHECKING:
     from dformerpp import models as models
     from dformerpp import ops as ops
+    from dformerpp.allocator import keep_freed_memory as keep_freed_memory
     from dformerpp.analysis.activations import analyze_features as analyze_features
     from dformerpp.analysis.activations import analyze_statistics as analyze_statistics
     from dformerpp.analysis.comparison import analyze_cost as analyze_cost
@@ -50,7 +52,7 @@ if TYPE_CHECKING:
     from dformerpp.analysis.robustness import analyze_robustness as analyze_robustness
     from dformerpp.analysis.speed import benchmark as benchmark
     from dformerpp.checking.api import check as check
-    from dformerpp.data.scenes import render as render
+    from dformerpp.data.rendering.scenes import render as render
     from dformerpp.errors import InputError as InputError
     from dformerpp.errors import Interrupted as Interrupted
     from dformerpp.estimation.estimator import DepthEstimator as DepthEstimator

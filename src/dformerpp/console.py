@@ -1,7 +1,6 @@
-"""Notes, warnings and progress. All go to stderr, and all obey the level of the `dformerpp` logger."""
+"""Notes, warnings and progress. All obey the level of the `dformerpp` logger."""
 
 import logging
-import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -18,20 +17,6 @@ TIMED_STEPS = 1000
 _console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
-class _Handler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        if not _application_prints(record):
-            _console.print(("Warning: " if record.levelno == logging.WARNING else "") + record.getMessage())
-
-
-def _application_prints(record: logging.LogRecord) -> bool:
-    """Whether the program around us has logging of its own that shows this record in the terminal."""
-    return log.propagate and any(
-        getattr(handler, "stream", None) in (sys.stderr, sys.stdout) and record.levelno >= handler.level
-        for handler in logging.root.handlers
-    )
-
-
 def _make_printable(record: logging.LogRecord) -> bool:
     record.msg, record.args = printable(record.getMessage()), None
     return True
@@ -39,8 +24,34 @@ def _make_printable(record: logging.LogRecord) -> bool:
 
 log = logging.getLogger("dformerpp")
 log.addFilter(_make_printable)
-log.addHandler(_Handler())
-log.setLevel(log.level or logging.INFO)
+
+
+class _TerminalHandler(logging.Handler):
+    """Prints above the progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno == logging.WARNING else ""
+        _console.print(prefix + record.getMessage())
+
+
+def log_to_terminal(level: int = logging.INFO) -> None:
+    """Only for a process that is ours. In any other, the program around us decides where messages go."""
+    log.handlers = [_TerminalHandler()]
+    log.setLevel(level)
+    log.propagate = False  # some libraries give the root logger a handler of their own
+
+
+@contextmanager
+def quiet_loggers(*names: str, level: int = logging.ERROR) -> Iterator[None]:
+    """Within the block, those loggers pass on nothing below `level`."""
+    levels = {logger: logger.level for logger in map(logging.getLogger, names)}
+    for logger in levels:
+        logger.setLevel(max(level, logger.level))
+    try:
+        yield
+    finally:
+        for logger, before in levels.items():
+            logger.setLevel(before)
 
 
 def duration(seconds: float) -> str:

@@ -1,26 +1,20 @@
-"""Choosing where and in which precision to compute."""
+"""PyTorch's devices: choosing one, and its switches, generators and threads, which are always put back."""
 
-import ctypes
-import os
-import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Literal, get_args
+from typing import Any
 
 import torch
 
 from dformerpp.console import log
-from dformerpp.errors import InputError, root_cause, unknown
+from dformerpp.device_names import parse_device
+from dformerpp.errors import InputError, root_cause
 from dformerpp.launchers import launched_place
 
-Precision = Literal["fp32", "bf16", "fp16"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 MOST_CPU_FRAMES_AT_ONCE = 8
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, LARGEST_MMAP_THRESHOLD = -1, -3, 32 << 20  # of glibc's mallopt
-INFERENCE_MEGABYTES, TRAINING_MEGABYTES = 192, 2047
 GPU_ADVICE = "Update its driver, or install a build of PyTorch that supports the card."
 CPU = torch.device("cpu")
-_kept_bytes = 0
 
 
 def pick_device(name: str | torch.device = "auto") -> torch.device:
@@ -32,10 +26,8 @@ def pick_device(name: str | torch.device = "auto") -> torch.device:
                 return device
             log.warning(f"PyTorch cannot use the {device} device ({fault}), so this runs on the CPU. {GPU_ADVICE}")
         return torch.device("cpu")
-    kind, _, index = str(name).partition(":")
-    if kind not in present or not (index or "0").isdecimal():
-        raise InputError(unknown("device", str(name), ["auto", *present]))
-    if int(index or 0) >= present[kind]:
+    kind, index = parse_device(str(name))
+    if index >= present[kind]:
         raise InputError(f"PyTorch finds no device {name} on this machine. Use the device `auto` or `cpu`.")
     if fault := _why_unusable(torch.device(name)):
         raise InputError(f"PyTorch cannot use the device {name} ({fault}). {GPU_ADVICE} Or use the device `cpu`.")
@@ -56,27 +48,9 @@ def _why_unusable(device: torch.device) -> str | None:
 def has_bf16(device: torch.device) -> bool:
     """Whether the hardware multiplies in bf16. Where it is emulated, it is slower than fp32."""
     if device.type == "cpu":
-        return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+        capabilities = torch.cpu.get_capabilities()
+        return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_tile"))
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-
-
-def keep_freed_memory(megabytes: int) -> None:
-    """Has glibc keep so much freed memory for reuse, unless the user has tuned it.
-
-    It would hand the memory of each layer back to the system, and touching fresh pages can cost a third of a frame.
-    """
-    global _kept_bytes
-    if platform.libc_ver()[0] == "glibc" and not any(name.startswith(("MALLOC_", "GLIBC_TUN")) for name in os.environ):
-        _kept_bytes = max(_kept_bytes, megabytes << 20)
-        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, LARGEST_MMAP_THRESHOLD)
-        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, _kept_bytes)
-
-
-def check_precision(precision: str, device: torch.device) -> None:
-    if precision not in (known := ("auto", *get_args(Precision))):
-        raise InputError(unknown("precision", precision, known))
-    if precision == "fp16" and device.type == "cpu":
-        raise InputError("The precision fp16 is for GPUs. On a CPU, use bf16 or fp32.")
 
 
 @contextmanager

@@ -11,19 +11,20 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from dformerpp.console import log
+from dformerpp.allocator import keep_freed_memory, kept_megabytes
+from dformerpp.claims import claimed
+from dformerpp.console import log, log_to_terminal, quiet_loggers
 from dformerpp.errors import InputError
-from dformerpp.files import claimed, usable_cores
 from dformerpp.launchers import Place, launched_place
+from dformerpp.threads import Outcome, usable_cores
 
 if TYPE_CHECKING:
     from lightning_fabric import Fabric
 
-Outcome = TypeVar("Outcome")
 JOB, RESULT, ERROR, STOP = "job", "result", "error", "stop"
 SECONDS_BETWEEN_LOOKS = 0.05
 
@@ -47,9 +48,10 @@ def is_main_process() -> bool:
     return place is None or place.rank == 0
 
 
-def quieten_other_processes() -> None:
-    if not is_main_process():
-        log.setLevel(logging.ERROR)
+@contextmanager
+def only_main_process_logs() -> Iterator[None]:
+    with nullcontext() if is_main_process() else quiet_loggers(log.name):
+        yield
 
 
 def claimed_by_main_process(folder: Path | None) -> AbstractContextManager[None]:
@@ -61,7 +63,8 @@ def launch(job: "Callable[[Fabric], Outcome]", device: torch.device, devices: in
     """Runs `job(fabric)` in every process and returns the first one's result."""
     place = launched_place()
     if place or devices == 1:
-        return job(_start_fabric(device, precision, place))
+        with _fabric(device, precision, place) as fabric:
+            return job(fabric)
 
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -69,7 +72,7 @@ def launch(job: "Callable[[Fabric], Outcome]", device: torch.device, devices: in
     # So is the request to stop: on Windows, a signal from another process kills at once.
     with tempfile.TemporaryDirectory() as name, on_stop_signal(lambda _: Path(name, STOP).touch()):
         folder = Path(name)
-        (folder / JOB).write_bytes(pickle.dumps((job, device, precision, log.level)))
+        (folder / JOB).write_bytes(pickle.dumps((job, device, precision, log.getEffectiveLevel(), kept_megabytes())))
         try:
             torch.multiprocessing.start_processes(_run_spawned, (devices, port, folder), devices, start_method="spawn")
         except (torch.multiprocessing.ProcessRaisedException, torch.multiprocessing.ProcessExitedException):
@@ -82,17 +85,33 @@ def launch(job: "Callable[[Fabric], Outcome]", device: torch.device, devices: in
         return outcome
 
 
+@contextmanager
+def _fabric(device: torch.device, precision: str, place: Place | None) -> Iterator["Fabric"]:
+    import lightning_fabric  # takes seconds, and one process can evaluate without it
+
+    threads = torch.get_num_threads()
+    try:
+        with quiet_loggers(lightning_fabric.__name__, level=logging.WARNING):
+            yield _start_fabric(device, precision, place)
+    finally:
+        if place:  # the processes of a node have shared out its cores
+            torch.set_num_threads(threads)
+
+
 def _start_fabric(device: torch.device, precision: str, place: Place | None) -> "Fabric":
-    from lightning_fabric import Fabric  # takes seconds, and one process can evaluate without it
+    from lightning_fabric import Fabric
     from lightning_fabric.plugins import MixedPrecision
     from lightning_fabric.plugins.environments import LightningEnvironment
 
-    logging.getLogger("lightning_fabric").setLevel(logging.WARNING)
+    class ExactInputs(MixedPrecision):
+        """Fabric would round a model's inputs to 16 bits, which is too coarse for the slopes of depth."""
+
+        def convert_input(self, data: Any) -> Any:
+            return data
+
     plugins: list[Any] = []
     if precision != "fp32":
-        mixed = MixedPrecision("bf16-mixed" if precision == "bf16" else "16-mixed", device.type)
-        mixed.convert_input = _unchanged  # type: ignore[method-assign]
-        plugins.append(mixed)
+        plugins.append(ExactInputs("bf16-mixed" if precision == "bf16" else "16-mixed", device.type))
     device = place.device(device) if place else device
     common: dict[str, Any] = {
         "accelerator": device.type,
@@ -132,21 +151,18 @@ def summed(numbers: Sequence[float], fabric: "Fabric") -> list[float]:
     return totals.tolist()
 
 
-def _unchanged(data: Any) -> Any:
-    # Fabric would round a model's inputs to 16 bits, which is too coarse for the slopes of depth.
-    return data
-
-
 def _run_spawned(rank: int, processes: int, port: int, folder: Path) -> None:
-    job, device, precision, log_level = pickle.loads((folder / JOB).read_bytes())
-    log.setLevel(logging.ERROR if rank else log_level)
+    job, device, precision, log_level, megabytes = pickle.loads((folder / JOB).read_bytes())
+    log_to_terminal(logging.ERROR if rank else log_level)
+    keep_freed_memory(megabytes)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a job started in the background inherits `ignore`
     threading.Thread(target=_interrupt_at, args=(folder / STOP,), daemon=True).start()
     place = Place(
         rank=rank, processes=processes, local_rank=rank, local_processes=processes, address="127.0.0.1", port=port
     )
     try:
-        outcome = job(_start_fabric(device, precision, place))
+        with _fabric(device, precision, place) as fabric:
+            outcome = job(fabric)
     except (InputError, OSError) as error:
         mine = folder / f"{ERROR}-{rank}"
         mine.write_bytes(pickle.dumps(error))

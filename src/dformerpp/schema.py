@@ -12,6 +12,9 @@ from typing_extensions import Self
 
 from dformerpp.errors import InputError, listing, unknown
 
+Size = tuple[int, int]
+"""Height, then width."""
+
 SMALLEST_SIDE, LARGEST_SIDE = 32, 8192
 LARGEST_AREA, LARGEST_CROP = 4096 * 4096, 2048 * 2048
 """In pixels: of any size, and of what a model trains on at once."""
@@ -20,7 +23,7 @@ DEEPEST_YAML, MOST_YAML_VALUES = 20, 100_000
 LARGEST_JSON_BYTES = 2 << 30
 
 
-def parse_size(value: Any) -> tuple[int, int]:
+def parse_size(value: Any) -> Size:
     text = "x".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
     if not (match := re.fullmatch(r"\s*(\d+)\s*[xX\u00d7]\s*(\d+)\s*", text)):
         raise ValueError("write a size as HEIGHTxWIDTH, such as 240x320")
@@ -36,7 +39,7 @@ def format_size(size: tuple[int, ...]) -> str:
     return f"{size[0]}x{size[1]}"
 
 
-SizeField = Annotated[tuple[int, int], BeforeValidator(parse_size), PlainSerializer(format_size, when_used="json")]
+SizeField = Annotated[Size, BeforeValidator(parse_size), PlainSerializer(format_size, when_used="json")]
 
 
 class Schema(BaseModel):

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from dformerpp.claims import claimed_empty
 from dformerpp.console import log
-from dformerpp.data.scenes import render_dataset
-from dformerpp.errors import InputError
+from dformerpp.data.rendering.scenes import render_dataset
 from dformerpp.evaluation.api import evaluate
 from dformerpp.evaluation.metrics import Scores
-from dformerpp.files import StrPath, claimed, is_vacant
+from dformerpp.files import StrPath
 from dformerpp.inference.folders import predict
 from dformerpp.training.api import train
 
@@ -32,9 +32,7 @@ def demo(
         scenes: how many to render for each of train, val and test.
         settings: overrides of the `demo` recipe.
     """
-    with claimed(folder := Path(out)):
-        if not is_vacant(folder):
-            raise InputError(f"{folder} is not empty. Delete it, or choose another --out.")
+    with claimed_empty(folder := Path(out)):
         return _walk_through(folder, device, scenes, settings)
 
 

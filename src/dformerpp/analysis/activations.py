@@ -12,19 +12,20 @@ from torch import Tensor, nn
 
 from dformerpp.analysis.figures import Analysis, SeveralWeights, each_of, panels, plain, save, writes
 from dformerpp.console import progress
-from dformerpp.data.dataset import Dataset
-from dformerpp.data.depth import DepthUnit
-from dformerpp.data.description import declared_unit
+from dformerpp.data.datasets.dataset import Dataset
+from dformerpp.data.datasets.description import declared_unit
+from dformerpp.data.datasets.splits import evenly
 from dformerpp.data.frames import Frame, fitted, read_frame
-from dformerpp.data.images import ImageSource, Size
-from dformerpp.data.splits import evenly
+from dformerpp.data.readers.depth import DepthUnit
+from dformerpp.data.readers.images import ImageSource
 from dformerpp.devices import pick_device
 from dformerpp.errors import InputError, unknown
 from dformerpp.files import StrPath
 from dformerpp.inference import drawing
 from dformerpp.inference.passes import working_size
+from dformerpp.inference.runtimes.pytorch.inputs import encode_frame
 from dformerpp.models import Preprocessor
-from dformerpp.models.dino import LAYERS, DinoDFormerPP
+from dformerpp.schema import Size
 from dformerpp.weights.format import Weights
 from dformerpp.weights.sources import load_weights
 
@@ -44,15 +45,8 @@ class _Probe:
     @torch.no_grad()
     def maps(self, frame: Frame) -> dict[str, Tensor]:
         """Channels-last features by name."""
-        inputs = frame.resized(working_size(self.config, frame.size)).encoded(self.preprocessor)
-        rgb, depth = inputs[:, :3], inputs[:, 3:]
-        if not isinstance(self.model, DinoDFormerPP):
-            return {f"stage {number}": each[0] for number, each in enumerate(self.model.encoder(rgb, depth), 1)}
-        tokens, mixed = self.model.tokens(rgb), list[Tensor]()
-        with self.model.head.mix.register_forward_hook(lambda *call: mixed.append(call[-1])):
-            self.model.decode(tokens, rgb, depth)
-        layers = zip(LAYERS, tokens[0].chunk(len(LAYERS), -1), strict=True)
-        return {f"layer {layer + 1}": each for layer, each in layers} | {"with depth": mixed[0][0]}
+        inputs = encode_frame(frame.resized(working_size(self.config, frame.size)), self.preprocessor)
+        return {name: each[0] for name, each in self.model.feature_maps(inputs[:, :3], inputs[:, 3:]).items()}
 
 
 @writes("features")

@@ -6,15 +6,15 @@ import numpy as np
 
 from dformerpp.analysis.cost import cost_of
 from dformerpp.analysis.figures import Analysis, SeveralWeights, each_of, panels, plain, save, writes
+from dformerpp.data.datasets.splits import evenly
 from dformerpp.data.frames import fitted
-from dformerpp.data.splits import evenly
 from dformerpp.errors import InputError
 from dformerpp.evaluation.api import evaluate, frames_to_score
 from dformerpp.files import StrPath
 from dformerpp.inference import drawing
 from dformerpp.inference.passes import working_size
 from dformerpp.inference.segmenter import Segmenter
-from dformerpp.weights.sources import load_weights
+from dformerpp.weights.sources import open_weights
 
 PANEL = (240, 320)
 MOST_FRAMES = 50
@@ -33,7 +33,7 @@ def analyze_predictions(
     """Draws `limit` frames, spread over the split, with their labels and the prediction of each of `weights`."""
     if not 1 <= limit <= MOST_FRAMES:
         raise InputError(f"The limit is {limit}. One picture takes from 1 to {MOST_FRAMES} frames.")
-    loaded = [load_weights(each) for each in each_of(weights)]
+    loaded = [open_weights(each) for each in each_of(weights)]
     data, _, names = [frames_to_score(dataset, each, split, None) for each in loaded][0]  # noqa: RUF015
     segmenters = {each.source: Segmenter(each, device) for each in loaded}
     rows, shown = [], []
@@ -68,7 +68,7 @@ def analyze_cost(
     figure, every = panels(["Accuracy against computation", "Accuracy against size"])
     rows = []
     for source in each_of(weights):
-        loaded = load_weights(source)
+        loaded = open_weights(source)
         config, (data, _, names) = loaded.config, frames_to_score(dataset, loaded, split, limit)
         size = working_size(config, data.read(names[0]).size)
         cost = cost_of(config.model, size, len(data.classes.names), **config.variant.changes())

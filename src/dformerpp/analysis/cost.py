@@ -1,7 +1,7 @@
 """Parameters and multiply-adds, counted for the models as the paper defines them and not as we rearrange them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -9,16 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from dformerpp.data.images import Size
-from dformerpp.models import Variant, create_model, list_models
+from dformerpp.models import create_model, list_models
 from dformerpp.models.ablated_attention import AblatedAttention
 from dformerpp.models.attention import DepthGuidedAttention, FullAttention
 from dformerpp.models.dformer import QUERIES, GlobalAwareness
 from dformerpp.models.geometry import Geometry
 from dformerpp.models.hamburger import TEST_STEPS, HamburgerHead
-from dformerpp.models.sizes import PAPER_MODELS
-from dformerpp.schema import Schema, SizeField
-from dformerpp.training.settings import Settings
+from dformerpp.models.registry import find_record
+from dformerpp.schema import Schema, Size, SizeField
+from dformerpp.training.settings.fields import Settings
 
 
 @dataclass(frozen=True)
@@ -42,10 +41,11 @@ def model_costs(
     *,
     settings: Mapping[str, Any] | None = None,
 ) -> list[Cost]:
-    """The cost of each model, by default of all. `settings` are those of a variant, such as `{"pool": 7}`."""
+    """The cost of each model, by default of all that have the variant. `settings` give one, such as `{"pool": 7}`."""
     frame, typed = _Request.parse({"size": size}, "Settings").size, Settings.parse(settings or {}, "Settings")
-    chosen = replace(Variant(), **typed.variant_changes()).changes()
-    return [cost_of(name, frame, classes, **chosen) for name in models or (PAPER_MODELS if chosen else list_models())]
+    chosen = typed.variant().changes()
+    names = models or [name for name in list_models() if chosen.keys() <= find_record(name).variants]
+    return [cost_of(name, frame, classes, **chosen) for name in names]
 
 
 def cost_of(name: str, size: Size, classes: int, **variant: Any) -> Cost:
@@ -78,8 +78,10 @@ def _guided(layer: nn.Module, rgb: Tensor, _: Tensor, geometry: Geometry) -> tup
     cells = layer.get_parameter("window_bias").shape[1] if hasattr(layer, "window_bias") else 0
     pooled = geometry.pooled_tokens if "position_bias" in parts else 0
     layers = tokens * _per_token(*(part for name, part in parts.items() if name.endswith(("query", "pooler"))))
-    layers += (tokens * bool(cells) + pooled) * _per_token(parts["key_value"])
-    return layers, tokens * width * (2 * (cells + pooled) + cells * hasattr(layer, "window_tokens"))
+    keys = tokens + pooled if cells else pooled
+    layers += keys * _per_token(parts["key_value"])
+    learnt_cells = cells if hasattr(layer, "window_tokens") else 0
+    return layers, tokens * width * (2 * (cells + pooled) + learnt_cells)
 
 
 def _full(layer: FullAttention, rgb: Tensor, *_: object) -> tuple[int, int]:

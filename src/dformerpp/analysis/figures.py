@@ -14,9 +14,10 @@ from matplotlib.figure import Figure
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
+from dformerpp.claims import claimed
 from dformerpp.errors import printable
 from dformerpp.evaluation.charts import rendered
-from dformerpp.files import StrPath, claimed, write_text
+from dformerpp.files import StrPath, write_text
 from dformerpp.signatures import checksum_of, refuse_foreign, write_picture
 
 SeveralWeights = StrPath | Sequence[StrPath] | None

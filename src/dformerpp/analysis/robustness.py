@@ -9,16 +9,16 @@ import cv2
 import numpy as np
 
 from dformerpp.analysis.figures import Analysis, SeveralWeights, each_of, panels, plain, save, writes
-from dformerpp.data.depth import Depth
+from dformerpp.data.augmentation.sensor import holes
 from dformerpp.data.frames import Frame
-from dformerpp.data.sensor import holes
+from dformerpp.data.readers.depth import Depth
 from dformerpp.errors import InputError, unknown
 from dformerpp.evaluation.api import frames_to_score
 from dformerpp.evaluation.scoring import score
 from dformerpp.files import StrPath
 from dformerpp.inference.segmenter import Segmenter
-from dformerpp.inference.token_cache import DEFAULT_GIGABYTES, TokenCache
-from dformerpp.weights.sources import load_weights
+from dformerpp.token_cache import DEFAULT_GIGABYTES, TokenCache
+from dformerpp.weights.sources import open_weights
 
 
 def shifted(values: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:
@@ -71,7 +71,7 @@ def analyze_robustness(
         raise InputError(f"The levels are {list(levels)}. Give per cents above 0, and up to 100.")
     figure, every = panels([f"Depth with {name}" for name in faults])
     rows = []
-    for loaded in [load_weights(each) for each in each_of(weights)]:
+    for loaded in [open_weights(each) for each in each_of(weights)]:
         data, chosen_split, names = frames_to_score(dataset, loaded, split, limit)
         # The colour stays the same, so a frozen encoder need see each frame only once.
         segmenter = Segmenter(loaded, device, token_cache=TokenCache(int(DEFAULT_GIGABYTES * 1e9)))

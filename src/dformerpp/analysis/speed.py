@@ -13,46 +13,40 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import torch
 from pydantic import Field, field_validator
 
+from dformerpp.allocator import INFERENCE_MEGABYTES, TRAINING_MEGABYTES, keep_freed_memory
 from dformerpp.console import log
-from dformerpp.data.dataset import Dataset
-from dformerpp.data.images import Size
-from dformerpp.data.labels import IGNORED, Classes
-from dformerpp.data.scenes import render_dataset, render_scene
-from dformerpp.data.splits import evenly
-from dformerpp.devices import (
-    DTYPES,
-    TRAINING_MEGABYTES,
-    check_precision,
-    keep_freed_memory,
-    own_random_numbers,
-    pick_device,
-    seed_random_numbers,
-    tensor_float32,
-)
+from dformerpp.data.datasets.dataset import Dataset
+from dformerpp.data.datasets.splits import evenly
+from dformerpp.data.readers.labels import IGNORED, Classes
+from dformerpp.data.rendering.scenes import render_dataset, render_scene
+from dformerpp.device_names import check_precision
+from dformerpp.devices import DTYPES, own_random_numbers, pick_device, seed_random_numbers, tensor_float32
 from dformerpp.errors import InputError
 from dformerpp.exporting.api import CHECKED_FRAMES, export
 from dformerpp.exporting.check import TOLERANCES, relative_error, rendered_frame
 from dformerpp.files import StrPath
+from dformerpp.inference.runtimes.pytorch.cuda_graph import CALLS_BEFORE_CAPTURE
 from dformerpp.inference.segmenter import Segmenter
 from dformerpp.models import Preprocessing, Variant
-from dformerpp.models.sizes import DINO_MODELS
+from dformerpp.models.registry import find_record
 from dformerpp.ops import resized_cross_entropy
-from dformerpp.schema import LARGEST_CROP, Schema, SizeField, format_size
+from dformerpp.schema import LARGEST_CROP, Schema, Size, SizeField, format_size
+from dformerpp.threads import Outcome
 from dformerpp.training.optimizers import create_optimizer
-from dformerpp.training.settings import Settings
-from dformerpp.training.start import training_precision
+from dformerpp.training.settings.fields import Settings
+from dformerpp.training.settings.resolve import training_precision
+from dformerpp.weights.config import Config
 from dformerpp.weights.exports import ExportedWeights
-from dformerpp.weights.format import Config, Weights
-from dformerpp.weights.sources import DEFAULT, load_weights
+from dformerpp.weights.format import Weights, build_model
+from dformerpp.weights.sources import DEFAULT, load_weights, open_weights
 
 CLASSES, WARM_UP_CALLS, RENDERED_CALIBRATION_FRAMES = 40, 2, 12
-Job = Callable[[], object]
-Outcome = TypeVar("Outcome")
+TimedCall = Callable[[], object]
 
 
 class Case(Schema):
@@ -81,16 +75,16 @@ class Case(Schema):
     def load(self) -> Weights:
         """The weights, set to see a frame at `size`."""
         if self.weights:
-            loaded = load_weights(self.weights)
+            loaded = open_weights(self.weights)
             if isinstance(loaded, ExportedWeights):  # there would be nothing to check it against
                 raise InputError(f"{self.weights} is an export. Give the weights that it was made from, and --backend.")
-            return replace(loaded, config=loaded.config.model_copy(update={"size": self.size}))
+            return replace(load_weights(loaded), config=loaded.config.model_copy(update={"size": self.size}))
         labels = Classes(classes={number: str(number) for number in range(CLASSES)})
         parts = {"reference_size": (480, 640), "size": self.size, "preprocessing": Preprocessing(), "labels": labels}
         config = Config.parse({"model": self.model, "variant": self.variant, **parts}, "Settings")
         with own_random_numbers():
             seed_random_numbers(0)
-            return Weights(str(self.model), config, config.create_model().state_dict())
+            return Weights(str(self.model), config, build_model(config).state_dict())
 
     def export_into(self, folder: Path) -> Path | None:
         if self.backend == "torch":
@@ -149,7 +143,7 @@ def benchmark(
         calibration: a dataset folder whose frames calibrate int8 and serve for the check. By default
             rendered scenes do.
     """
-    variant = Variant(**Settings.parse(settings or {}, "Settings").variant_changes())
+    variant = Settings.parse(settings or {}, "Settings").variant()
     subjects = [{"model": name} for name in models] + [{"weights": str(each)} for each in weights]
     common = {"training": training, "batch_size": batch_size if training else 1, "variant": variant}
     common |= {"device": device, "compile": compile, "repeats": repeats, "frames": calibration and str(calibration)}
@@ -182,7 +176,7 @@ def in_new_process(function: Callable[..., Outcome], *arguments: Any) -> Outcome
 def measure(case: Case, exported: Path | None) -> Timing:
     device = pick_device(case.device)
     if case.training and case.precision == "auto":
-        case = case.model_copy(update={"precision": training_precision(case.load().config.model, device)})
+        case = case.model_copy(update={"precision": training_precision(find_record(case.load().config.model), device)})
     segmenter = None if case.training else case.segmenter(exported)
     (seconds,) = median_seconds([prediction(case, segmenter) if segmenter else training_step(case)], case.repeats)
     peak = peak_megabytes(device)
@@ -194,11 +188,14 @@ def measure(case: Case, exported: Path | None) -> Timing:
     return Timing(*shown, seconds, case.batch_size / seconds, peak, error, error <= TOLERANCES[precision])
 
 
-def prediction(case: Case, segmenter: Segmenter) -> Job:
+def prediction(case: Case, segmenter: Segmenter) -> TimedCall:
+    """As in the command, the process keeps freed memory from here on."""
+    keep_freed_memory(INFERENCE_MEGABYTES)
     scene, kind = render_scene(0, case.size), segmenter.config.usual_depth_kind
     predict = partial(segmenter.predict, scene.rgb, scene.depth, depth_unit="mm" if kind == "metric" else kind)
-    for _ in range(3 * case.compile):  # compiling, and capturing a CUDA graph
-        predict()
+    if case.compile:
+        for _ in range(CALLS_BEFORE_CAPTURE):
+            predict()
     return lambda: predict().labels
 
 
@@ -216,14 +213,13 @@ def error_against_fp32(case: Case, segmenter: Segmenter) -> float:
     )
 
 
-def training_step(case: Case) -> Job:
+def training_step(case: Case) -> TimedCall:
     """Forward, loss, backward and AdamW, on a batch that is already on the device."""
     device, weights = pick_device(case.device), case.load()
-    check_precision(case.precision, device)
-    if device.type == "cpu":
-        keep_freed_memory(TRAINING_MEGABYTES)
+    check_precision(case.precision, device.type)
+    keep_freed_memory(TRAINING_MEGABYTES)
     model = weights.create_model().to(device)
-    model.encoder.requires_grad_(weights.config.model not in DINO_MODELS)
+    model.encoder.requires_grad_(find_record(weights.config.model).pretrained_encoder is None)
     if case.compile:
         model.compile_blocks()
     inputs = torch.randn(case.batch_size, 4, *case.size, device=device)
@@ -237,7 +233,9 @@ def training_step(case: Case) -> Job:
     return optimised(model, loss, case.precision, device)
 
 
-def optimised(model: torch.nn.Module, loss: Callable[[], torch.Tensor], precision: str, device: torch.device) -> Job:
+def optimised(
+    model: torch.nn.Module, loss: Callable[[], torch.Tensor], precision: str, device: torch.device
+) -> TimedCall:
     optimizer = create_optimizer(model, Settings())
     for group in optimizer.param_groups:
         group["lr"] = 6e-5
@@ -253,7 +251,7 @@ def optimised(model: torch.nn.Module, loss: Callable[[], torch.Tensor], precisio
     return step
 
 
-def median_seconds(jobs: Sequence[Job], repeats: int) -> list[float]:
+def median_seconds(jobs: Sequence[TimedCall], repeats: int) -> list[float]:
     """The jobs take turns, so that whatever else the machine does falls on all alike."""
     times: list[list[float]] = [[] for _ in jobs]
     for _ in range(WARM_UP_CALLS + repeats):

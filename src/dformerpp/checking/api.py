@@ -7,12 +7,12 @@ from typing import Any
 
 from dformerpp.checking.sheet import write_sheet
 from dformerpp.checking.suggestion import suggest_description
-from dformerpp.data.dataset import Dataset
-from dformerpp.data.description import DESCRIPTION
+from dformerpp.data.checks.survey import Survey
+from dformerpp.data.datasets.dataset import Dataset
+from dformerpp.data.datasets.description import DESCRIPTION
+from dformerpp.data.datasets.layouts import CONTACT_SHEET
+from dformerpp.data.datasets.pairing import subfolders
 from dformerpp.data.findings import Finding, Findings
-from dformerpp.data.layouts import CONTACT_SHEET
-from dformerpp.data.pairing import subfolders
-from dformerpp.data.survey import Survey
 from dformerpp.errors import InputError
 from dformerpp.files import StrPath
 from dformerpp.schema import format_size

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from dformerpp.data.dataset import Dataset
+from dformerpp.data.checks.registration import depth_edges
+from dformerpp.data.datasets.dataset import Dataset
+from dformerpp.data.datasets.splits import evenly
 from dformerpp.data.frames import Frame, scaled
-from dformerpp.data.labels import IGNORED
-from dformerpp.data.registration import depth_edges
-from dformerpp.data.splits import evenly
+from dformerpp.data.readers.labels import IGNORED
 from dformerpp.errors import InputError
 from dformerpp.inference import drawing
 from dformerpp.signatures import write_picture

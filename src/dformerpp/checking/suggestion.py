@@ -1,6 +1,6 @@
 """A dataset.yaml to start from, written from what the files hold."""
 
-from dformerpp.data.survey import DepthSummary, Survey
+from dformerpp.data.checks.survey import DepthSummary, Survey
 
 MOST_LISTED_VALUES = 300
 USUAL_VOID = 255

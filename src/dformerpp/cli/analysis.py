@@ -21,6 +21,7 @@ from dformerpp.cli.options import (
     parse_assignments,
 )
 from dformerpp.cli.printing import print_table, say
+from dformerpp.errors import listing
 
 if TYPE_CHECKING:
     from dformerpp.analysis.figures import Analysis
@@ -46,7 +47,9 @@ def models(
         return
     rows = ((c.model, f"{c.parameters:,}", f"{c.macs / 1e9:.1f} G", f"{c.attention_macs / 1e9:.1f} G") for c in costs)
     print_table(["model", "parameters", f"MACs at {size}", "of them attention"], rows, text=["model"])
-    say("Bundled weights: nyu-small (dformerpp-dino-small) and nyu-base (dformerpp-dino-base).")
+    from dformerpp.weights.sources import bundled_models
+
+    say(f"Bundled weights: {listing(f'{name} ({model})' for name, model in bundled_models().items())}.")
 
 
 def benchmark(
@@ -89,7 +92,7 @@ def benchmark(
 
 def _timing_row(timing: "Timing") -> list[str]:
     amounts = f"{1000 * timing.seconds:.0f}", f"{timing.frames_per_second:.1f}", f"{timing.peak_megabytes:.0f}"
-    error = f"{timing.error:.1e}" + " TOO FAR" * (not timing.within_tolerance)
+    error = f"{timing.error:.1e}" if timing.within_tolerance else f"{timing.error:.1e} TOO FAR"
     return [timing.name, f"{timing.backend} {timing.precision}", timing.size, *amounts, error]
 
 

@@ -6,7 +6,7 @@ import typer
 from typer import Option
 
 import dformerpp
-from dformerpp.cli import analysis, datasets, learning, using
+from dformerpp.cli import analysis, conversion, datasets, inference, training
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -30,17 +30,17 @@ def root(
     """Label every pixel of colour + depth frames with DFormer++."""
 
 
-app.command()(learning.demo)
-app.command()(using.predict)
+app.command()(training.demo)
+app.command()(inference.predict)
 app.command()(datasets.prepare)
 app.command()(datasets.check)
-app.command()(learning.train)
-app.command()(using.evaluate)
+app.command()(training.train)
+app.command()(inference.evaluate)
 app.command()(datasets.estimate_depth)
 app.command()(datasets.render)
-app.command()(learning.pretrain)
-app.command()(using.export)
+app.command()(training.pretrain)
+app.command()(conversion.export)
 app.command()(analysis.benchmark)
 app.command()(analysis.models)
 app.add_typer(analysis.analyze, name="analyze")
-app.command("import")(using.import_checkpoint)
+app.command("import")(conversion.import_checkpoint)

@@ -17,7 +17,7 @@ from dformerpp.cli.options import (
     Estimator,
     Json,
 )
-from dformerpp.cli.printing import is_main_process, print_dataset_report, say
+from dformerpp.cli.printing import print_dataset_report, prints_results, say
 
 
 def prepare(
@@ -83,7 +83,7 @@ def estimate_depth(
         device=device,
         devices=devices,
     )
-    if is_main_process():
+    if prints_results():
         say(f"Depth: {out}")
 
 

@@ -1,5 +1,6 @@
 """Results as text."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,8 +11,11 @@ if TYPE_CHECKING:
     from dformerpp.checking.api import DatasetReport
     from dformerpp.evaluation.metrics import Scores
 
+WIDEST_TABLE = 1000
 
-def is_main_process() -> bool:
+
+def prints_results() -> bool:
+    """Of the processes that torchrun or srun starts, only one does."""
     from dformerpp import processes  # which imports PyTorch
 
     return processes.is_main_process()
@@ -29,7 +33,18 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], text:
     table = Table(*(Column(heading, justify="left" if heading in text else "right") for heading in headings), box=None)
     for row in rows:
         table.add_row(*map(printable, row))
-    Console(markup=False, emoji=False, highlight=False).print(table)
+    # In a file or a pipe, each row stays on one line.
+    width = None if sys.stdout.isatty() else WIDEST_TABLE
+    Console(markup=False, emoji=False, highlight=False, width=width).print(table)
+
+
+def format_setting(value: object) -> str:
+    """As `--set` takes it."""
+    if isinstance(value, list):
+        return ",".join(map(format_setting, value))
+    if isinstance(value, bool):
+        return str(value).lower()
+    return f"{value:g}" if isinstance(value, float) else str(value)
 
 
 def print_scores(scores: "Scores") -> None:

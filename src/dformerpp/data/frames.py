@@ -4,15 +4,12 @@ from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
-import torch
-from torch import Tensor
 
-from dformerpp.data.colour import as_rgb8, read_colour
-from dformerpp.data.depth import Depth, DepthStorage, DepthUnit, interpret, read_depth
-from dformerpp.data.images import ImageSource, Size, name_of, upright
+from dformerpp.data.readers.colour import as_rgb8, read_colour
+from dformerpp.data.readers.depth import Depth, DepthStorage, DepthUnit, interpret, read_depth
+from dformerpp.data.readers.images import ImageSource, name_of, upright
 from dformerpp.errors import InputError
-from dformerpp.models import Preprocessor
-from dformerpp.schema import SMALLEST_SIDE, format_size
+from dformerpp.schema import SMALLEST_SIDE, Size, format_size
 
 ASPECT_TOLERANCE = 0.02
 
@@ -38,14 +35,6 @@ class Frame:
             if labels is not None:
                 labels = cv2.resize(labels, size[::-1], interpolation=cv2.INTER_NEAREST_EXACT)
         return replace(self, rgb=rgb, depth=self.depth.resized(size), labels=labels)
-
-    def encoded(self, preprocessor: Preprocessor) -> Tensor:
-        """The model's input as (1, 4, H, W): three colours, then depth."""
-        check_modality(self.depth.kind == "raw", preprocessor.settings.raw, self.name)
-        device = preprocessor.mean.device
-        rgb = torch.from_numpy(self.rgb).to(device).permute(2, 0, 1)[None]
-        depth = torch.from_numpy(self.depth.resized(self.size).values).to(device)[None, None]
-        return torch.cat(preprocessor(rgb, depth, self.depth.kind), 1)
 
 
 def colour_interpolation(source: Size, target: Size) -> int:

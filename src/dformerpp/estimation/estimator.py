@@ -14,12 +14,13 @@ from PIL import Image
 from torch import Tensor
 
 from dformerpp.console import log
-from dformerpp.data.colour import read_upright
-from dformerpp.data.images import ImageSource, Size, name_of
+from dformerpp.data.readers.colour import read_upright
+from dformerpp.data.readers.images import ImageSource, name_of
+from dformerpp.descriptions.preprocessing import UNITLESS_DEPTH_RATIO
 from dformerpp.devices import pick_device
 from dformerpp.errors import InputError, listing, root_cause, unknown
 from dformerpp.files import StrPath
-from dformerpp.models.preprocessing import UNITLESS_DEPTH_RATIO
+from dformerpp.schema import Size
 
 DEFAULT_ESTIMATOR = "depth-anything/Depth-Anything-V2-Small-hf"
 OUTPUTS = ("inverse", "metric")
@@ -139,6 +140,7 @@ def _load(name: str) -> tuple[Any, Any]:
     offline = _is_at_hand(name)
     import transformers  # takes seconds
 
+    showed_bars = transformers.logging.is_progress_bar_enabled()
     transformers.logging.disable_progress_bar()
     options: dict[str, Any] = {"local_files_only": offline, "trust_remote_code": False}
     try:
@@ -150,6 +152,9 @@ def _load(name: str) -> tuple[Any, Any]:
         raise InputError(
             f"{name} is not a whole depth estimator for transformers: {str(error).splitlines()[0]}"
         ) from error
+    finally:
+        if showed_bars:
+            transformers.logging.enable_progress_bar()
     # DPT's first fusion layer has a branch that is never run, and that Intel's files leave out.
     if missing := sorted(key for key in loading["missing_keys"] if "fusion_stage.layers.0.residual_layer1" not in key):
         raise InputError(f"{name} lacks the tensors {listing(missing, 3)}. Use a model that is trained for depth.")

@@ -12,25 +12,18 @@ import cv2
 import numpy as np
 import torch
 
+from dformerpp.claims import claimed, is_vacant
 from dformerpp.console import log, progress
-from dformerpp.data import estimated
-from dformerpp.data.images import IMAGE_SUFFIXES
-from dformerpp.data.pairing import walk
+from dformerpp.data.datasets import estimated
+from dformerpp.data.datasets.pairing import walk
+from dformerpp.data.readers.images import IMAGE_SUFFIXES
 from dformerpp.devices import pick_device
 from dformerpp.errors import InputError, listing
 from dformerpp.estimation.estimator import DEFAULT_ESTIMATOR, DepthEstimator, Photo
-from dformerpp.files import (
-    READING_THREADS,
-    StrPath,
-    claimed,
-    is_vacant,
-    read_ahead,
-    replacing,
-    write_text,
-    writing_behind,
-)
+from dformerpp.files import StrPath, replacing, write_text
 from dformerpp.launchers import launched_place
-from dformerpp.processes import launch, process_count, quieten_other_processes
+from dformerpp.processes import launch, only_main_process_logs, process_count
+from dformerpp.threads import READING_THREADS, read_ahead, writing_behind
 
 if TYPE_CHECKING:
     from lightning_fabric import Fabric
@@ -39,6 +32,7 @@ BATCHES_TO_SORT = 8
 GPU_BATCH = 16
 
 
+@only_main_process_logs()
 def estimate_depth(
     images: StrPath,
     out: StrPath,
@@ -61,7 +55,6 @@ def estimate_depth(
         batch_size: by default 16 on a GPU, and 1 on a CPU.
         shard: "2/8" does the second of eight parts, for jobs that run apart. torchrun and srun split it further.
     """
-    quieten_other_processes()
     images, out, chosen_device = Path(images), Path(out), pick_device(device)
     processes = process_count(devices, chosen_device)
     if not (numbers := re.fullmatch(r"(\d+)/(\d+)", shard.strip())) or not 1 <= int(numbers[1]) <= int(numbers[2]):

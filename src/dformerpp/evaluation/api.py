@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from dformerpp.data.dataset import Dataset
+from dformerpp.data.datasets.dataset import Dataset
+from dformerpp.data.datasets.splits import SPLITS
 from dformerpp.data.frames import check_modality
-from dformerpp.data.splits import SPLITS
 from dformerpp.devices import pick_device
 from dformerpp.errors import InputError, unknown
 from dformerpp.evaluation.metrics import Scores
@@ -18,13 +18,13 @@ from dformerpp.evaluation.report import REPORT, report_page
 from dformerpp.evaluation.scoring import score
 from dformerpp.files import StrPath, encoded, write_text
 from dformerpp.inference.segmenter import Segmenter
-from dformerpp.models.sizes import PAPER_MODELS
-from dformerpp.processes import claimed_by_main_process, is_main_process, launch, process_count, quieten_other_processes
+from dformerpp.models.registry import find_record
+from dformerpp.processes import claimed_by_main_process, is_main_process, launch, only_main_process_logs, process_count
 from dformerpp.schema import read_json
 from dformerpp.signatures import checksum_of
+from dformerpp.weights.config import WeightsInfo
 from dformerpp.weights.exports import ExportedWeights
-from dformerpp.weights.format import Weights
-from dformerpp.weights.sources import load_weights
+from dformerpp.weights.sources import open_weights
 
 if TYPE_CHECKING:
     from lightning_fabric import Fabric
@@ -32,9 +32,10 @@ if TYPE_CHECKING:
 SCORES, CLASSES = "scores.json", "class-scores.csv"
 
 
+@only_main_process_logs()
 def evaluate(
     dataset: StrPath,
-    weights: StrPath | Weights | None = None,
+    weights: StrPath | WeightsInfo | None = None,
     *,
     split: str | None = None,
     protocol: str = "single",
@@ -54,7 +55,6 @@ def evaluate(
         out: a folder for report.html, scores.json and class-scores.csv.
         devices: the number of processes that share the frames.
     """
-    quieten_other_processes()
     if protocol not in PROTOCOLS:
         raise InputError(unknown("protocol", protocol, PROTOCOLS))
     folder = None if out is None else Path(out)
@@ -62,14 +62,19 @@ def evaluate(
         if folder and is_main_process():
             _protect(folder)
         chosen_device = pick_device(device)
-        loaded = load_weights(weights)
+        loaded = open_weights(weights)
         data, split, names = frames_to_score(dataset, loaded, split, limit)
-        if precision == "auto" and PROTOCOLS[protocol].exact and loaded.config.model in PAPER_MODELS:
+        is_export = isinstance(loaded, ExportedWeights)
+        if precision == "auto" and PROTOCOLS[protocol].exact and not is_export and _is_the_authors(loaded):
             precision = "fp32"
         job = _Evaluation(data, loaded, names, split, protocol, precision, folder)
         if process_count(devices, chosen_device) == 1:
-            return job.run(device if device == "auto" and isinstance(loaded, ExportedWeights) else chosen_device)
+            return job.run(device if is_export else chosen_device)
         return launch(job.run_with, chosen_device, devices, "fp32")
+
+
+def _is_the_authors(weights: WeightsInfo) -> bool:
+    return find_record(weights.config.model).authors_sizes is not None
 
 
 def _protect(folder: Path) -> None:
@@ -85,12 +90,12 @@ def _protect(folder: Path) -> None:
 
 
 def frames_to_score(
-    dataset: StrPath, weights: Weights, split: str | None, limit: int | None
+    dataset: StrPath, weights: WeightsInfo, split: str | None, limit: int | None
 ) -> tuple[Dataset, str, list[str]]:
     """Opens a dataset that must suit the weights, and gives the split's name and frames."""
     if limit is not None and limit < 1:
         raise InputError(f"The limit is {limit}. Use 1 or more frames.")
-    data = Dataset(dataset, needs_depth=weights.config.variant.inputs != "rgb", trained_on=weights.config.usual_depth)
+    data = Dataset(dataset, needs_depth=weights.config.variant.uses_depth, trained_on=weights.config.usual_depth)
     if data.depth_unit is not None:
         check_modality(data.depth_unit == "raw", weights.config.preprocessing.raw, data.root)
     if difference := weights.require_classes().difference(data.classes):
@@ -103,7 +108,7 @@ def frames_to_score(
     return data, split, names[:limit]
 
 
-def _frames(dataset: Dataset, weights: Weights, split: str | None) -> tuple[str, list[str]]:
+def _frames(dataset: Dataset, weights: WeightsInfo, split: str | None) -> tuple[str, list[str]]:
     if split not in (None, "all", *SPLITS):
         raise InputError(unknown("split", str(split), [*SPLITS, "all"]))
     splits = {**dataset.splits, "all": list(dataset.colour_files)}
@@ -122,7 +127,7 @@ def _frames(dataset: Dataset, weights: Weights, split: str | None) -> tuple[str,
 @dataclass(frozen=True)
 class _Evaluation:
     dataset: Dataset
-    weights: Weights
+    weights: WeightsInfo
     names: list[str]
     split: str
     protocol: str

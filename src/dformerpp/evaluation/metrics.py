@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dformerpp.data.labels import IGNORED, Classes
+from dformerpp.data.readers.labels import IGNORED, Classes
 from dformerpp.evaluation.protocols import PROTOCOLS
 
 FORMULA_STARTS = ("=", "+", "-", "@")
@@ -60,7 +60,7 @@ class Scores:
     def _mean(self, per_class: np.ndarray) -> float:
         return float(np.nanmean(np.nan_to_num(per_class) if PROTOCOLS[self.protocol].absent_is_zero else per_class))
 
-    def flattery(self) -> list[str]:
+    def leak_caveats(self) -> list[str]:
         """Why these scores may be higher than those of new scenes."""
         caveats = []
         if self.trained_frames:
@@ -82,7 +82,7 @@ class Scores:
 
     def caveats(self) -> list[str]:
         """What a reader of these scores has to know."""
-        caveats = self.flattery()
+        caveats = self.leak_caveats()
         if absent := int(np.isnan(self.iou).sum()):
             rule = "count as 0 in" if PROTOCOLS[self.protocol].absent_is_zero else "stay out of"
             caveats.append(f"Classes marked n/a ({absent}) are neither labelled nor predicted, and {rule} the means.")

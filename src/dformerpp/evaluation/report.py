@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from dformerpp.data.dataset import Dataset
+from dformerpp.data.datasets.dataset import Dataset
 from dformerpp.data.frames import fitted
 from dformerpp.evaluation.metrics import Scores
 from dformerpp.evaluation.protocols import PROTOCOLS

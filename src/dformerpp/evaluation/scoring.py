@@ -9,17 +9,17 @@ import numpy as np
 import torch.distributed
 
 from dformerpp.console import progress
-from dformerpp.data.dataset import Dataset
+from dformerpp.data.datasets.dataset import Dataset
 from dformerpp.data.frames import Frame
 from dformerpp.devices import one_thread_a_frame
 from dformerpp.errors import InputError
 from dformerpp.evaluation.metrics import Scores, confusion_matrix
 from dformerpp.evaluation.protocols import PROTOCOLS
-from dformerpp.files import read_ahead
 from dformerpp.inference.depth_notes import DepthNotes
 from dformerpp.inference.segmenter import Segmenter
+from dformerpp.threads import read_ahead
 
-READING_THREADS = 2
+FRAME_READERS = 2
 
 
 def score(
@@ -51,8 +51,8 @@ def score(
 
     confusion, accuracy = np.zeros((classes, classes), np.int64), {}
     mine = names[rank::processes]
-    with one_thread_a_frame(segmenter.device) as threads, progress("Scoring", len(mine)) as advance:
-        countings = read_ahead(count, read_ahead(read, mine, READING_THREADS), threads)
+    with one_thread_a_frame(torch.device(segmenter.device)) as threads, progress("Scoring", len(mine)) as advance:
+        countings = read_ahead(count, read_ahead(read, mine, FRAME_READERS), threads)
         for name, counting in zip(mine, countings, strict=True):
             counts = counting.result()
             confusion += counts

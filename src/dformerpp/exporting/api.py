@@ -8,13 +8,13 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import torch
 
+from dformerpp.claims import claimed
 from dformerpp.console import log
-from dformerpp.data.dataset import Dataset
-from dformerpp.data.depth import DepthStorage
+from dformerpp.data.datasets.dataset import Dataset
+from dformerpp.data.datasets.splits import evenly
 from dformerpp.data.frames import Frame
-from dformerpp.data.splits import evenly
+from dformerpp.data.readers.depth import DepthStorage
 from dformerpp.errors import InputError, unknown
 from dformerpp.exporting.check import TOLERANCES, probability_error, rendered_frame
 from dformerpp.exporting.graph import quietly
@@ -23,12 +23,15 @@ from dformerpp.exporting.to_onnx import write_onnx
 from dformerpp.exporting.to_openvino import write_openvino
 from dformerpp.exporting.to_tensorrt import run_tensorrt, write_tensorrt
 from dformerpp.extras import library
-from dformerpp.files import StrPath, claimed
+from dformerpp.files import StrPath
 from dformerpp.inference.passes import working_size
-from dformerpp.inference.runtimes.exported import OnnxRuntime, OpenVinoRuntime, export_inputs
+from dformerpp.inference.runtimes.exported import export_inputs
+from dformerpp.inference.runtimes.onnx_runtime import OnnxRuntime
+from dformerpp.inference.runtimes.openvino_runtime import OpenVinoRuntime
 from dformerpp.schema import format_size
+from dformerpp.weights.config import Config
 from dformerpp.weights.exports import SUFFIXES, Interface, read_export
-from dformerpp.weights.format import Config, Weights
+from dformerpp.weights.format import Weights
 from dformerpp.weights.sources import load_weights
 
 PRECISIONS = {
@@ -169,7 +172,7 @@ def _refuse_existing(path: Path, format: str, overwrite: bool) -> None:
 
 def _calibration_set(folder: StrPath, weights: Weights) -> Dataset:
     config = weights.config
-    return Dataset(folder, needs_depth=config.variant.inputs != "rgb", labelled=False, trained_on=config.usual_depth)
+    return Dataset(folder, needs_depth=config.variant.uses_depth, labelled=False, trained_on=config.usual_depth)
 
 
 def _frames(dataset: Dataset, weights: Weights, interface: Interface) -> list[Frame]:
@@ -187,12 +190,11 @@ def _write(
     """Returns what gives the export's logits, if that can run here."""
     if format == "onnx":
         write_onnx(weights, interface, path)
-        return OnnxRuntime(read_export(path), torch.device("cpu"), whole=True).logits
+        return OnnxRuntime(read_export(path), "cpu", whole=True).logits
     if format == "openvino":
         write_openvino(weights, interface, path, calibration)
-        return OpenVinoRuntime(
-            read_export(path), "auto" if interface.precision == "int8" else "fp32", whole=True
-        ).logits
+        precision = "auto" if interface.precision == "int8" else "fp32"
+        return OpenVinoRuntime(read_export(path), precision, whole=True).logits
     if format == "coreml":
         write_coreml(weights, interface, path)
         return partial(run_coreml, path) if sys.platform == "darwin" else None

@@ -5,18 +5,16 @@ from dataclasses import replace
 
 import cv2
 import numpy as np
-import torch
 
-from dformerpp.data.depth import interpret
 from dformerpp.data.frames import Frame, colour_interpolation
-from dformerpp.data.images import Size
-from dformerpp.data.scenes import render_scene
+from dformerpp.data.readers.depth import interpret
+from dformerpp.data.rendering.scenes import render_scene
+from dformerpp.descriptions.preprocessing import DepthKind
 from dformerpp.inference.passes import working_size
-from dformerpp.inference.result import Result
 from dformerpp.inference.runtimes.exported import export_inputs
 from dformerpp.inference.score_map import ScoreMap
 from dformerpp.inference.segmenter import Segmenter
-from dformerpp.models.preprocessing import DepthKind
+from dformerpp.schema import Size
 from dformerpp.weights.exports import Interface
 from dformerpp.weights.format import Weights
 
@@ -29,7 +27,6 @@ def rendered_frame(size: Size, kind: DepthKind) -> Frame:
     return Frame("a rendered scene", scene.rgb, interpret(scene.depth, "mm" if kind == "metric" else kind))
 
 
-@torch.inference_mode()
 def probability_error(
     weights: Weights, interface: Interface, frames: Sequence[Frame], run: Callable[[dict[str, np.ndarray]], np.ndarray]
 ) -> float:
@@ -40,10 +37,9 @@ def probability_error(
     segmenter = Segmenter(weights, "cpu", "fp32")
 
     def pair(frame: Frame) -> tuple[np.ndarray, np.ndarray]:
-        logits = torch.tensor(run(export_inputs(frame, weights.config, interface)))[0]
+        logits = run(export_inputs(frame, weights.config, interface))[0]
         frame = _enlarged(frame, working_size(weights.config, frame.size))
-        found = Result(frame, ScoreMap.whole(logits, frame.size), weights.require_classes())
-        return found.probabilities, segmenter.segment(frame).probabilities
+        return ScoreMap.whole(logits, frame.size).probabilities(), segmenter.segment(frame).probabilities
 
     return relative_error(map(pair, frames))
 

@@ -1,6 +1,5 @@
 """The graph that every export holds: from raw colour and depth at the working size to labels at the input's size."""
 
-import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -9,11 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dformerpp.console import quiet_loggers
 from dformerpp.models import Preprocessor
-from dformerpp.models.dino import DinoDFormerPP
-from dformerpp.models.network import DFormerPP
 from dformerpp.weights.exports import Interface
 from dformerpp.weights.format import Weights
+
+CONVERTER_LOGGERS = ("torch.onnx", "torch.export", "onnxscript", "onnx_ir", "nncf", "coremltools")
 
 
 class WholeModel(nn.Module):
@@ -23,10 +23,10 @@ class WholeModel(nn.Module):
         self.interface, self.autocast = interface, autocast
         self.preprocessor = Preprocessor(weights.config.preprocessing)
         self.model = weights.create_model().freeze()
-        if isinstance(self.model, DinoDFormerPP):
-            self.model.fix_size(interface.working_size)
-        for module in self.model.modules() if autocast else ():
-            if isinstance(module, nn.LayerNorm | nn.BatchNorm2d):  # in ONNX, a norm's input has its weights' type
+        self.model.prepare_for_export(interface.working_size)
+        for module in self.model.modules():
+            # In ONNX, a norm's input must have the type of its weights.
+            if autocast and isinstance(module, nn.LayerNorm | nn.BatchNorm2d):
                 module.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
         self.values: Tensor
         self.register_buffer("values", torch.from_numpy(weights.require_classes().values.astype("int32")))
@@ -40,17 +40,13 @@ class WholeModel(nn.Module):
     def forward(self, rgb: Tensor, depth: Tensor) -> tuple[Tensor, ...]:
         """Labels and logits, then the tensors at the encoder's two ends."""
         # TensorRT takes uint8 only if the first thing done to it is a cast.
-        colour, shape = self.preprocessor(rgb.float().permute(0, 3, 1, 2), depth[:, None], self.interface.depth_kind)
-        model = self.model
+        rgb, depth = self.preprocessor(rgb.float().permute(0, 3, 1, 2), depth[:, None], self.interface.depth_kind)
         with torch.autocast("cpu", torch.float16) if self.autocast else nullcontext():
-            features = [model.tokens(colour)] if isinstance(model, DinoDFormerPP) else model.encoder(colour, shape)[-3:]
+            features = self.model.encode(rgb, depth)
         features = [each.float() for each in features]
-        if isinstance(model, DFormerPP):
-            logits = model.head(features)
-        else:
-            logits = model.get_submodule("head")(features[0], colour, shape)
+        logits = self.model.decode(features, rgb, depth)
         numbers = F.interpolate(logits, self.interface.size, mode="bilinear").argmax(1)
-        return self.values[numbers], logits, colour, shape, *features
+        return self.values[numbers], logits, rgb, depth, *features
 
 
 def example_inputs(batch: int, size: tuple[int, int], colour_type: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -60,11 +56,6 @@ def example_inputs(batch: int, size: tuple[int, int], colour_type: torch.dtype) 
 @contextmanager
 def quietly() -> Iterator[None]:
     """Converters say much about their own insides, and nothing that a user could act on."""
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(), torch.no_grad():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(before)
+    with quiet_loggers(*CONVERTER_LOGGERS), warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")
+        yield

@@ -5,10 +5,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dformerpp.data.depth import NEGLIGIBLE_SHARE
 from dformerpp.data.frames import colour_interpolation
-from dformerpp.data.images import Size
-from dformerpp.models.preprocessing import FARTHEST_DEPTH
+from dformerpp.data.readers.depth import NEGLIGIBLE_SHARE
+from dformerpp.descriptions.preprocessing import FARTHEST_DEPTH
+from dformerpp.schema import Size
 from dformerpp.weights.exports import Interface
 
 
@@ -32,9 +32,8 @@ class FrameScaling(nn.Module):
             return colour, self.nearest(depth)[..., 0]
         valid = torch.logical_and(depth > self.least_depth, depth < FARTHEST_DEPTH)
         near_a_hole = self.smooth(1 - valid.float()) > NEGLIGIBLE_SHARE
-        return colour, torch.where(near_a_hole, self.nearest(depth), self.smooth(torch.where(valid, depth, 0.0)))[
-            ..., 0
-        ]
+        smooth = self.smooth(torch.where(valid, depth, 0.0))
+        return colour, torch.where(near_a_hole, self.nearest(depth), smooth)[..., 0]
 
 
 class _Resize(nn.Sequential):

@@ -11,8 +11,15 @@ from dformerpp.exporting.graph import WholeModel, example_inputs
 from dformerpp.exporting.scaling import FrameScaling
 from dformerpp.extras import library
 from dformerpp.files import replacing
-from dformerpp.models.dino import DinoDFormerPP
-from dformerpp.weights.exports import ENCODER_INPUTS, FEATURES, SCALED_INPUTS, SEAL, Interface, metadata, seal
+from dformerpp.weights.exports import (
+    CHECKSUM_ENTRY,
+    ENCODER_INPUTS,
+    FEATURES,
+    SCALED_INPUTS,
+    Interface,
+    checksum_text,
+    metadata,
+)
 from dformerpp.weights.format import Weights
 
 OPSET = 18
@@ -22,8 +29,8 @@ INPUTS, OUTPUTS = ("rgb", "depth"), ("labels", "logits")
 def write_onnx(weights: Weights, interface: Interface, path: Path, *, free_batch: bool = True) -> None:
     library("onnxscript")
     onnx, whole = library("onnx"), WholeModel(weights, interface, autocast=interface.precision == "fp16")
-    features = [f"{FEATURES}{number}" for number in range(1 if isinstance(whole.model, DinoDFormerPP) else 3)]
-    batch = 1 + free_batch  # tracing would take a batch of one for a constant
+    features = [f"{FEATURES}{number}" for number in range(whole.model.feature_count)]
+    batch = 2 if free_batch else 1  # tracing would take a batch of one for a constant
     inputs = SCALED_INPUTS if interface.scaled_to else INPUTS
     model = _converted(whole, whole.example(batch), inputs, [*OUTPUTS, *ENCODER_INPUTS, *features])
     del model.graph.output[len(OUTPUTS) :]  # the others were outputs only so that they would get their names
@@ -33,7 +40,9 @@ def write_onnx(weights: Weights, interface: Interface, path: Path, *, free_batch
         scaling = _converted(FrameScaling(interface).eval(), example, INPUTS, SCALED_INPUTS)
         scaling = onnx.compose.add_prefix(scaling, "scaling_", rename_inputs=False, rename_outputs=False)
         _prepend(scaling.graph, model.graph)
-    onnx.helper.set_model_props(model, metadata(weights, interface) | {SEAL: seal(model.graph.SerializeToString())})
+    onnx.helper.set_model_props(
+        model, metadata(weights, interface) | {CHECKSUM_ENTRY: checksum_text(model.graph.SerializeToString())}
+    )
     with replacing(path) as file:
         file.write(model.SerializeToString())
 

@@ -7,15 +7,23 @@ from typing import Any
 from dformerpp.data.frames import Frame
 from dformerpp.exporting.to_onnx import write_onnx
 from dformerpp.extras import library
-from dformerpp.inference.runtimes.exported import export_inputs, tensors_by_name
-from dformerpp.models.sizes import DINO_MODELS
-from dformerpp.weights.exports import ENCODER_INPUTS, FEATURES, OPENVINO_SECTION, SEAL, Interface, metadata, seal
+from dformerpp.inference.runtimes.exported import export_inputs
+from dformerpp.inference.runtimes.openvino_runtime import tensors_by_name, upstream_nodes
+from dformerpp.models.registry import find_record
+from dformerpp.weights.exports import (
+    CHECKSUM_ENTRY,
+    ENCODER_INPUTS,
+    FEATURES,
+    OPENVINO_SECTION,
+    Interface,
+    checksum_text,
+    metadata,
+)
 from dformerpp.weights.format import Weights
 
 # Narrower layers gain nothing, and the first ones lose most.
 NARROWEST_QUANTISED = 96
-# DINOv2 has a few very large channels, which smoothing moves into the weights. Elsewhere it only adds passes.
-SMOOTHING, NO_SMOOTHING = 0.6, -1
+NO_SMOOTHING = -1  # as NNCF spells it
 
 
 def write_openvino(weights: Weights, interface: Interface, path: Path, calibration: Sequence[Frame]) -> None:
@@ -25,7 +33,7 @@ def write_openvino(weights: Weights, interface: Interface, path: Path, calibrati
     model = ov.Core().read_model(onnx_file)
     if nncf:
         kept = {operation.get_friendly_name() for operation in model.get_ops()} - _encoders_linear_layers(model)
-        smoothing = SMOOTHING if weights.config.model in DINO_MODELS else NO_SMOOTHING
+        smoothing = find_record(weights.config.model).int8_smoothing or NO_SMOOTHING
         model = nncf.quantize(
             model,
             nncf.Dataset([export_inputs(frame, weights.config, interface) for frame in calibration]),
@@ -37,7 +45,9 @@ def write_openvino(weights: Weights, interface: Interface, path: Path, calibrati
             ),
         )
     ov.save_model(model, path, compress_to_fp16=False)  # once without the metadata, which holds its checksum
-    for name, text in (metadata(weights, interface) | {SEAL: seal(path.with_suffix(".bin").read_bytes())}).items():
+    for name, text in (
+        metadata(weights, interface) | {CHECKSUM_ENTRY: checksum_text(path.with_suffix(".bin").read_bytes())}
+    ).items():
         model.set_rt_info(text, [OPENVINO_SECTION, name])
     ov.save_model(model, path, compress_to_fp16=False)
     onnx_file.unlink()
@@ -45,22 +55,17 @@ def write_openvino(weights: Weights, interface: Interface, path: Path, calibrati
 
 def _encoders_linear_layers(model: Any) -> set[str]:
     """Products of a frame's tokens with weights. Attention's products and the head stay as they are."""
-    tensors, layers = tensors_by_name(model), set[str]()
-    of_frame = {tensors[name].get_node().get_friendly_name() for name in ENCODER_INPUTS}
-    in_encoder, waiting = set(), [port.get_node() for name, port in tensors.items() if name.startswith(FEATURES)]
-    while waiting:
-        if (node := waiting.pop()).get_friendly_name() not in in_encoder:
-            in_encoder.add(node.get_friendly_name())
-            waiting += [source.get_node() for source in node.input_values()]
+    tensors = tensors_by_name(model)
+    features = (port.get_node() for name, port in tensors.items() if name.startswith(FEATURES))
+    in_encoder = {node.get_friendly_name() for node in upstream_nodes(features)}
+    from_frame = {tensors[name].get_node().get_friendly_name() for name in ENCODER_INPUTS}
+    layers = set()
     for node in model.get_ordered_ops():
-        name, sources = node.get_friendly_name(), [each.get_node().get_friendly_name() for each in node.input_values()]
-        if of_frame.intersection(sources):
-            of_frame.add(name)
-        if (
-            node.get_type_name() == "MatMul"
-            and name in in_encoder
-            and sources[0] in of_frame
-            and sources[1] not in of_frame
-        ):
-            layers |= {name} if min(node.get_input_shape(1)) >= NARROWEST_QUANTISED else set()
+        name = node.get_friendly_name()
+        sources_from_frame = [each.get_node().get_friendly_name() in from_frame for each in node.input_values()]
+        if any(sources_from_frame):
+            from_frame.add(name)
+        is_linear_layer = node.get_type_name() == "MatMul" and sources_from_frame == [True, False]
+        if is_linear_layer and name in in_encoder and min(node.get_input_shape(1)) >= NARROWEST_QUANTISED:
+            layers.add(name)
     return layers

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dformerpp.console import log
 from dformerpp.data.frames import Frame
 from dformerpp.errors import listing
-from dformerpp.weights.format import Config
+from dformerpp.weights.config import Config
 
 BLANK = "The depth of {files} is all holes or one value, so those labels rest on colour alone."
 
@@ -14,7 +14,7 @@ class DepthNotes:
     """Gathers them, so that a folder gets each once."""
 
     def __init__(self, config: Config) -> None:
-        self._uses_depth = config.variant.inputs != "rgb"
+        self._uses_depth = config.variant.uses_depth
         self._frames: dict[str, list[str]] = defaultdict(list)
         self._told: set[str] = set()
 

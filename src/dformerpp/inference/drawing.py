@@ -9,8 +9,8 @@ import cv2
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from dformerpp.data.depth import Depth
-from dformerpp.data.labels import IGNORED, Classes, unpack_colours
+from dformerpp.data.readers.depth import Depth
+from dformerpp.data.readers.labels import IGNORED, Classes, unpack_colours
 from dformerpp.inference.fonts import legible
 
 TINT = 0.55

@@ -1,31 +1,34 @@
 """Predicting files and folders of frames into a folder of pictures."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from dformerpp.claims import claimed
 from dformerpp.console import log, progress
+from dformerpp.data.checks.registration import MEASURED_FRAMES, Registration
+from dformerpp.data.datasets.description import declared_unit
+from dformerpp.data.datasets.splits import evenly
+from dformerpp.data.frames import Frame
+from dformerpp.data.readers.depth import DepthUnit, parse_unit
 from dformerpp.errors import InputError, listing
-from dformerpp.files import StrPath, claimed, read_ahead, writing_behind
+from dformerpp.files import StrPath
+from dformerpp.inference.depth_notes import DepthNotes
 from dformerpp.inference.outputs import (
     CONFIDENCE,
     LABELS,
     OVERLAY,
     POINTS,
-    Job,
+    FrameFiles,
     check_headers,
-    plan_jobs,
+    list_frames,
     protect,
     write_result,
 )
-
-if TYPE_CHECKING:
-    from dformerpp.data.depth import DepthUnit
-    from dformerpp.data.frames import Frame
-    from dformerpp.inference.point_cloud import IntrinsicsSource
-    from dformerpp.inference.result import Result
+from dformerpp.inference.passes import ONE_PASS, TILED, Passes
+from dformerpp.inference.point_cloud import Intrinsics, IntrinsicsSource
+from dformerpp.inference.result import Result
+from dformerpp.inference.segmenter import Segmenter
+from dformerpp.threads import read_ahead, writing_behind
 
 
 def predict(
@@ -54,66 +57,80 @@ def predict(
         confidence: also write `<stem>_confidence.png`, in which 255 is certainty.
         tile, estimate_depth: as in `Segmenter`.
     """
-    jobs = plan_jobs(Path(rgb), None if depth is None else Path(depth), Path(out))
-    endings = [LABELS, OVERLAY, *[CONFIDENCE] * confidence, *[POINTS] * (intrinsics is not None)]
-    with claimed(Path(out), None if Path(rgb).is_dir() else jobs[0].stem.name):
-        stale = protect(jobs, endings, overwrite)
-        if len(jobs) == 1:
-            check_headers(jobs[0])
-        # Only now, because these import PyTorch, and a mistake should not wait for that.
-        from dformerpp.data.depth import parse_unit
-        from dformerpp.data.description import declared_unit
-        from dformerpp.data.registration import MEASURED_FRAMES, Registration
-        from dformerpp.data.splits import evenly
-        from dformerpp.inference.depth_notes import DepthNotes
-        from dformerpp.inference.passes import ONE_PASS, TILED
-        from dformerpp.inference.point_cloud import Intrinsics
-        from dformerpp.inference.segmenter import Segmenter
+    if depth_unit is not None:
+        parse_unit(depth_unit)
+    if estimate_depth and (depth is not None or intrinsics is not None):
+        raise InputError(
+            "Estimated depth takes the place of measured depth, and has no metres. Ask for one of the two."
+        )
+    camera = None if intrinsics is None else Intrinsics.parse(intrinsics, depth_unit or declared_unit(depth))
+    frames = list_frames(Path(rgb), None if depth is None else Path(depth), Path(out))
+    endings = [LABELS, OVERLAY]
+    if confidence:
+        endings.append(CONFIDENCE)
+    if camera:
+        endings.append(POINTS)
 
-        if depth_unit is not None:
-            parse_unit(depth_unit)
-        if estimate_depth and (depth is not None or intrinsics is not None):
-            raise InputError(
-                "Estimated depth takes the place of measured depth, and has no metres. Ask for one of the two."
-            )
-        camera = None if intrinsics is None else Intrinsics.parse(intrinsics, depth_unit or declared_unit(depth))
+    with claimed(Path(out), None if Path(rgb).is_dir() else frames[0].stem.name):
+        stale = protect(frames, endings, overwrite)
+        if len(frames) == 1:
+            check_headers(frames[0])  # a mistake should not wait for the model to load
         segmenter = Segmenter(weights, device, precision, estimate_depth=estimate_depth)
-        if depth is None and not estimate_depth and segmenter.config.variant.inputs != "rgb":
-            segmenter.read(jobs[0].rgb, None, depth_unit)  # one refusal, and not one for every frame
-        notes, registration, measured = DepthNotes(segmenter.config), Registration(), set(evenly(jobs, MEASURED_FRAMES))
+        if depth is None and not estimate_depth and segmenter.config.variant.uses_depth:
+            segmenter.read(frames[0].rgb, None, depth_unit)  # raises once, and not for every frame
+        results = _label_frames(segmenter, frames, depth_unit, TILED if tile else ONE_PASS, camera)
+        faults = _write_results(results, len(frames), endings, stale)
 
-        def read(job: Job) -> Frame:
-            notes.add(frame := segmenter.read(job.rgb, job.depth, depth_unit))
-            if camera and job in measured:
-                registration.add(frame)
-            return frame
-
-        def results() -> Iterator[tuple[Job, Result | InputError]]:
-            for job, reading in zip(jobs, read_ahead(read, jobs), strict=True):
-                try:
-                    yield job, segmenter.segment(reading.result(), TILED if tile else ONE_PASS, camera)
-                except InputError as fault:
-                    yield job, fault
-
-        # One thread reads ahead of the model, and another writes behind it.
-        faults: list[str] = []
-        with (
-            progress("Predicting", len(jobs)) as advance,
-            writing_behind(lambda outcome: write_result(*outcome, endings, stale), results()) as writings,
-        ):
-            for writing in writings:
-                faults += filter(None, [writing.result()])
-                advance()
-    notes.tell()
-    if warning := registration.judge()[1]:
-        log.warning(warning)
-    _refuse(faults, len(jobs), out)
-    return [job.output(LABELS) for job in jobs]
-
-
-def _refuse(faults: list[str], frames: int, out: StrPath) -> None:
-    if faults and frames == 1:
+    if faults and len(frames) == 1:
         raise InputError(faults[0])
     if faults:
-        summary = f"{len(faults)} of {frames} frames failed, and the other {frames - len(faults)} are in {out}:"
+        summary = (
+            f"{len(faults)} of {len(frames)} frames failed, and the other {len(frames) - len(faults)} are in {out}:"
+        )
         raise InputError(f"{summary}\n  " + listing(faults, 50, "\n  "))
+    return [files.output(LABELS) for files in frames]
+
+
+def _label_frames(
+    segmenter: Segmenter,
+    frames: list[FrameFiles],
+    depth_unit: DepthUnit | None,
+    passes: Passes,
+    camera: Intrinsics | None,
+) -> Iterator[tuple[FrameFiles, Result | InputError]]:
+    """A thread reads ahead of the model. Warnings about the depth come once, at the end."""
+    notes, registration = DepthNotes(segmenter.config), Registration()
+    measured = set(evenly(frames, MEASURED_FRAMES))
+
+    def read(files: FrameFiles) -> Frame:
+        frame = segmenter.read(files.rgb, files.depth, depth_unit)
+        notes.add(frame)
+        if camera and files in measured:
+            registration.add(frame)
+        return frame
+
+    for files, reading in zip(frames, read_ahead(read, frames), strict=True):
+        try:
+            yield files, segmenter.segment(reading.result(), passes, camera)
+        except InputError as fault:
+            yield files, fault
+    notes.tell()
+    _, warning = registration.judge()
+    if warning:
+        log.warning(warning)
+
+
+def _write_results(
+    results: Iterator[tuple[FrameFiles, Result | InputError]], count: int, endings: list[str], stale: set[Path]
+) -> list[str]:
+    """A thread writes behind the model. Returns why each frame without a result has none."""
+    faults = []
+    with (
+        progress("Predicting", count) as advance,
+        writing_behind(lambda outcome: write_result(*outcome, endings, stale), results) as writings,
+    ):
+        for writing in writings:
+            if fault := writing.result():
+                faults.append(fault)
+            advance()
+    return faults

@@ -1,53 +1,58 @@
 """Fonts for users' text, in whatever alphabet it is."""
 
+import os
 from functools import cache
-from importlib.util import find_spec
 from pathlib import Path
 
+from PIL import ImageFont
+
 from dformerpp.errors import printable
+
+# It has far more alphabets than Pillow's own.
+USUAL_FONT = Path(__file__).with_name("font") / "DejaVuSans.ttf"
+SYSTEM_FOLDERS = (
+    *("/usr/share/fonts", "/usr/local/share/fonts", "~/.local/share/fonts", "~/.fonts"),
+    *("/System/Library/Fonts", "/Library/Fonts", "~/Library/Fonts"),
+    *("%WINDIR%/Fonts", "%LOCALAPPDATA%/Microsoft/Windows/Fonts"),
+)
+NO_CHARACTER = "\U0010ffff"
+PROBE_PIXELS = 24
 
 
 def legible(text: str) -> tuple[str, Path]:
     """`text` on one line, and a font that has all its characters. Where no font has, those become their code points."""
     text = printable(" ".join(text.split()))
     if text.isascii():
-        return text, _usual_font()
+        return text, USUAL_FONT
     if font := _font_with(frozenset(text)):
         return text, font
-    return "".join(
-        each if _has(_usual_font(), frozenset(each)) else f"[U+{ord(each):04X}]" for each in text
-    ), _usual_font()
-
-
-@cache
-def _usual_font() -> Path:
-    # Matplotlib's font has far more alphabets than Pillow's. Importing Matplotlib to ask for it is slow.
-    spec = find_spec("matplotlib")
-    assert spec is not None
-    return Path(str(spec.origin)).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf"
+    spelt_out = (each if _has(USUAL_FONT, frozenset(each)) else f"[U+{ord(each):04X}]" for each in text)
+    return "".join(spelt_out), USUAL_FONT
 
 
 @cache
 def _font_with(characters: frozenset[str]) -> Path | None:
-    if _has(_usual_font(), characters):
-        return _usual_font()
+    if _has(USUAL_FONT, characters):
+        return USUAL_FONT
     return next((font for font in _system_fonts() if _has(font, characters)), None)
 
 
 @cache
 def _system_fonts() -> list[Path]:
-    from matplotlib import font_manager
-
+    folders = (Path(os.path.expandvars(folder)).expanduser() for folder in SYSTEM_FOLDERS)
+    files = (
+        file for folder in folders for file in folder.rglob("*") if file.suffix.lower() in (".ttf", ".otf", ".ttc")
+    )
     # LastResort has a placeholder for every character.
-    return [Path(file) for file in sorted(font_manager.findSystemFonts()) if "lastresort" not in file.lower()]
+    return sorted(file for file in files if "lastresort" not in file.name.lower())
 
 
 @cache
-def _has(font: Path, characters: frozenset[str]) -> bool:
-    from matplotlib.ft2font import FT2Font
-
+def _has(file: Path, characters: frozenset[str]) -> bool:
+    """A font draws every character that it lacks alike."""
     try:
-        face = FT2Font(str(font))
-    except (OSError, RuntimeError):  # one of bitmaps, such as emoji
+        font = ImageFont.truetype(file, PROBE_PIXELS, layout_engine=ImageFont.Layout.BASIC)
+        missing = bytes(font.getmask(NO_CHARACTER))
+        return all(each == " " or bytes(font.getmask(each)) != missing for each in characters)
+    except OSError:  # a font of bitmaps, such as emoji
         return False
-    return face.scalable and all(face.get_char_index(ord(each)) for each in characters)

@@ -10,8 +10,8 @@ import numpy as np
 from typing_extensions import Self
 
 from dformerpp.console import log
-from dformerpp.data.depth import UNITLESS, DepthUnit, parse_unit
 from dformerpp.data.frames import Frame
+from dformerpp.data.readers.depth import UNITLESS, DepthUnit, parse_unit
 from dformerpp.errors import InputError
 from dformerpp.files import StrPath
 from dformerpp.schema import format_size

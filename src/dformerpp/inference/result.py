@@ -1,28 +1,16 @@
 """What a prediction returns."""
 
-from collections.abc import Iterable
 from functools import cached_property
 
 import numpy as np
-import torch
 from PIL import Image
 
 from dformerpp.data.frames import Frame
-from dformerpp.data.labels import Classes
+from dformerpp.data.readers.labels import Classes
 from dformerpp.errors import InputError
 from dformerpp.inference import drawing
 from dformerpp.inference.point_cloud import Intrinsics, PointCloud, unproject
 from dformerpp.inference.score_map import ScoreMap
-from dformerpp.ops.bands import winners
-
-
-def _filled(size: tuple[int, int], dtype: torch.dtype, bands: Iterable[torch.Tensor]) -> np.ndarray:
-    """Each band is copied at once. Kept for a join, the small ones would stop the large ones' memory being reused."""
-    whole, top = torch.empty(size, dtype=dtype), 0
-    for band in bands:
-        whole[top : top + len(band)] = band
-        top += len(band)
-    return whole.numpy()
 
 
 class Result:
@@ -35,8 +23,8 @@ class Result:
 
     def __init__(self, frame: Frame, scores: ScoreMap, classes: Classes, intrinsics: Intrinsics | None = None) -> None:
         self.rgb = frame.rgb
-        self.class_numbers: np.ndarray = _filled(scores.size, torch.int16, map(winners, scores.bands()))
-        self._scores, self._classes = scores.on_cpu(), classes
+        self.class_numbers: np.ndarray = scores.winners()
+        self._scores, self._classes = scores, classes
         self._camera = (frame, intrinsics) if intrinsics else None
 
     @cached_property
@@ -53,16 +41,12 @@ class Result:
     @cached_property
     def probabilities(self) -> np.ndarray:
         """float32 (classes, H, W)."""
-        probabilities, top = torch.empty(self._scores.classes, *self._scores.size, dtype=torch.float32), 0
-        for band in self._scores.probability_bands():
-            probabilities[:, top : top + len(band)] = band.transpose(0, 1)
-            top += len(band)
-        return probabilities.numpy()
+        return self._scores.probabilities()
 
     @cached_property
     def confidence(self) -> np.ndarray:
         """float32 (H, W): the probability of each pixel's label."""
-        return _filled(self._scores.size, torch.float32, (band.amax(1) for band in self._scores.probability_bands()))
+        return self._scores.confidence()
 
     @cached_property
     def point_cloud(self) -> PointCloud:

@@ -1,28 +1,31 @@
 """The object that labels frames."""
 
 from dataclasses import replace
-
-import torch
+from typing import TYPE_CHECKING
 
 from dformerpp.console import log
-from dformerpp.data import estimated
-from dformerpp.data.depth import DepthUnit, interpret
-from dformerpp.data.description import declared_unit
+from dformerpp.data.checks.registration import FEWEST_FRAMES_FOR_NO_MATCH, Registration
+from dformerpp.data.datasets import estimated
+from dformerpp.data.datasets.description import declared_unit
 from dformerpp.data.frames import Frame, read_frame
-from dformerpp.data.images import ImageSource
-from dformerpp.data.registration import FEWEST_FRAMES_FOR_NO_MATCH, Registration
-from dformerpp.devices import pick_device
+from dformerpp.data.readers.depth import DepthUnit, interpret
+from dformerpp.data.readers.images import ImageSource
 from dformerpp.errors import InputError
-from dformerpp.estimation.estimator import DepthEstimator
+from dformerpp.extras import require_pytorch
 from dformerpp.files import StrPath
 from dformerpp.inference.depth_notes import DepthNotes
 from dformerpp.inference.passes import ONE_PASS, TILED, Passes
 from dformerpp.inference.point_cloud import Intrinsics, IntrinsicsSource
 from dformerpp.inference.result import Result
 from dformerpp.inference.runtimes.choice import open_runtime
-from dformerpp.inference.token_cache import TokenCache
-from dformerpp.weights.format import Weights
-from dformerpp.weights.sources import load_weights
+from dformerpp.weights.config import WeightsInfo
+from dformerpp.weights.sources import open_weights
+
+if TYPE_CHECKING:
+    import torch
+
+    from dformerpp.estimation.estimator import DepthEstimator
+    from dformerpp.token_cache import TokenCache
 
 
 class Segmenter:
@@ -42,28 +45,21 @@ class Segmenter:
 
     def __init__(
         self,
-        weights: StrPath | Weights | None = None,
-        device: str | torch.device = "auto",
+        weights: StrPath | WeightsInfo | None = None,
+        device: "str | torch.device" = "auto",
         precision: str = "auto",
         *,
-        estimate_depth: bool | StrPath | DepthEstimator = False,
+        estimate_depth: "bool | StrPath | DepthEstimator" = False,
         compile: bool = False,
-        token_cache: TokenCache | None = None,
+        token_cache: "TokenCache | None" = None,
     ) -> None:
-        chosen, loaded = pick_device(device), load_weights(weights)
-        self.config, self.provenance, self._classes = loaded.config, loaded.provenance, loaded.require_classes()
-        self._runtime = open_runtime(loaded, chosen, precision, token_cache, compile=compile)
+        opened = open_weights(weights)
+        self.config, self.provenance, self._classes = opened.config, opened.provenance, opened.require_classes()
+        self._runtime = open_runtime(opened, str(device), precision, token_cache, compile=compile)
         self.device, self.precision = self._runtime.device, self._runtime.precision
-        if str(device) != "auto" and chosen.type != self.device.type:
-            raise InputError(
-                f"{loaded.source} cannot run on {device} here. Use the device cpu. On CUDA, an ONNX export needs "
-                "onnxruntime-gpu in place of onnxruntime, with the CUDA libraries that it was built for."
-            )
         self._notes = DepthNotes(self.config)
         self._registration: Registration | None = Registration()
-        self._estimator = estimate_depth if isinstance(estimate_depth, DepthEstimator) else None
-        if estimate_depth and not isinstance(estimate_depth, DepthEstimator):
-            self._estimator = DepthEstimator(None if estimate_depth is True else estimate_depth, self.device)
+        self._estimator = _open_estimator(estimate_depth, self.device) if estimate_depth else None
 
     @property
     def classes(self) -> dict[int, str]:
@@ -103,7 +99,7 @@ class Segmenter:
         self, rgb: ImageSource, depth: ImageSource | None, depth_unit: DepthUnit | None, channel_order: str = "rgb"
     ) -> Frame:
         """The first half of `predict`."""
-        needs_depth = self.config.variant.inputs != "rgb" and self._estimator is None
+        needs_depth = self.config.variant.uses_depth and self._estimator is None
         frame = read_frame(
             rgb,
             depth,
@@ -130,8 +126,16 @@ class Segmenter:
         """Labels a frame that has been read."""
         if intrinsics:
             intrinsics.check_fit(frame)
-        with torch.inference_mode():
-            scores = self._runtime.scores(frame, passes)
-            if not scores.is_finite():
-                raise InputError(f"The model's output for {frame.name} is not finite. Use the precision fp32.")
-            return Result(frame, scores, self._classes, intrinsics)
+        scores = self._runtime.scores(frame, passes)
+        if not scores.is_finite():
+            raise InputError(f"The model's output for {frame.name} is not finite. Use the precision fp32.")
+        return Result(frame, scores, self._classes, intrinsics)
+
+
+def _open_estimator(given: "bool | StrPath | DepthEstimator", device: str) -> "DepthEstimator":
+    require_pytorch("Estimating depth")
+    from dformerpp.estimation.estimator import DepthEstimator
+
+    if isinstance(given, DepthEstimator):
+        return given
+    return DepthEstimator(None if isinstance(given, bool) else given, device)

@@ -6,14 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dformerpp.descriptions.variant import Variant
 from dformerpp.models.attention import HEAD_WIDTH, Pooler, Sharpener, normal_parameter, split_heads
 from dformerpp.models.geometry import Geometry
 from dformerpp.models.layers import JointLinear, Linear
 from dformerpp.models.position import PositionBias
-from dformerpp.models.variants import Variant
 from dformerpp.ops import biased_attention, depth_guided_attention
-from dformerpp.ops.queries import sharpen, unit, window_extra
-from dformerpp.ops.window import window_inside, window_scores, window_sum
+from dformerpp.ops.attention.queries import sharpen, unit, window_extra
+from dformerpp.ops.attention.window import window_inside, window_scores, window_sum
 
 
 class AblatedAttention(nn.Module):

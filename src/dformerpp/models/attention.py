@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dformerpp.models.geometry import Geometry
-from dformerpp.models.layers import JointLinear, Linear, widened
+from dformerpp.models.layers import JointLinear, Linear, float32_on_cpu
 from dformerpp.models.position import PositionBias
 from dformerpp.ops import biased_attention, depth_guided_attention
-from dformerpp.ops.queries import Sharpening, guided_query, key_and_value, sharpen, unit
+from dformerpp.ops.attention.queries import Sharpening, guided_query, key_and_value, sharpen, unit
 
 HEAD_WIDTH = 24
 INITIAL_TEMPERATURE = 0.24
@@ -65,14 +65,15 @@ class DepthGuidedAttention(nn.Module):
         self.position_bias: nn.Module = PositionBias(heads, bias_width)
 
     def forward(self, rgb: Tensor, depth: Tensor, geometry: Geometry) -> Tensor:
-        queries = [split_heads(widened(each)) for each in (self.rgb_query(rgb), self.depth_query(depth))]
+        queries = [split_heads(float32_on_cpu(each)) for each in (self.rgb_query(rgb), self.depth_query(depth))]
         sharpenings = self.rgb_sharpener(), self.depth_sharpener()
         query, extra = guided_query(
             queries, sharpenings, geometry.log_keys, self.window_tokens, self.window_offset, self.backend
         )
         pooled = self.rgb_pooler(rgb, geometry), self.depth_pooler(depth, geometry)
         near, far = (
-            key_and_value(split_heads(widened(joint)), self.backend) for joint in self.key_value((rgb, depth), pooled)
+            key_and_value(split_heads(float32_on_cpu(joint)), self.backend)
+            for joint in self.key_value((rgb, depth), pooled)
         )
         bias = self.position_bias(geometry)
         return depth_guided_attention(query, *near, *far, self.window_bias, extra, bias, self.backend).flatten(-2)

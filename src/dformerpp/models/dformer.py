@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dformerpp.descriptions.variant import Variant
 from dformerpp.models.geometry import pool_to
 from dformerpp.models.layers import BlockList, FeedForward, Linear, add_branch, as_image, as_tokens
 from dformerpp.models.streams import RGBDEncoder
-from dformerpp.models.variants import Variant
 
 HEADS, MLP_RATIOS = (1, 2, 4, 8), (8, 8, 4, 4)
 KERNEL, QUERIES = 7, 7

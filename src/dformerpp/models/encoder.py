@@ -5,13 +5,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from dformerpp.descriptions.variant import RELEASED, Variant
 from dformerpp.models.ablated_attention import AblatedAttention
 from dformerpp.models.attention import DepthGuidedAttention, FullAttention
 from dformerpp.models.geometry import Geometry, Grid, geometry
-from dformerpp.models.layers import BlockList, Embedding, FeedForward, Linear, Size, add_branch, as_tokens
+from dformerpp.models.layers import BlockList, Embedding, FeedForward, Linear, add_branch, as_tokens
 from dformerpp.models.position import FrozenPositionBias, PositionBias
 from dformerpp.models.streams import RGBDEncoder
-from dformerpp.models.variants import RELEASED, Variant
+from dformerpp.schema import Size
 
 STRIDES = (4, 8, 16, 32)
 POOLED_STRIDE = 32

@@ -7,10 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dformerpp.models.layers import Size, as_image, as_tokens
-from dformerpp.ops.bands import bilinear_taps
+from dformerpp.bilinear import bilinear_taps
+from dformerpp.errors import InputError
+from dformerpp.models.layers import as_image, as_tokens
+from dformerpp.ops.attention.window import window_inside
 from dformerpp.ops.constants import cached_constant
-from dformerpp.ops.window import window_inside
+from dformerpp.schema import Size, format_size
 
 # Offsets are measured against the side of the pretraining crop, whatever the reference size is.
 PRETRAINING_SIDE = 224
@@ -106,3 +108,11 @@ def _pooling(length: int, pooled: int) -> np.ndarray:
     bins, positions = np.ogrid[:pooled, :length]
     inside = (positions >= bins * length // pooled) & (positions < -(-(bins + 1) * length // pooled))
     return inside / inside.sum(1, keepdims=True)
+
+
+def check_reference_size(size: Size, smallest_side: int) -> None:
+    """A smaller one would have no pooled token."""
+    if min(size) < smallest_side:
+        raise InputError(
+            f"The crop {format_size(size)} is too small for this model. Use {smallest_side} or more a side."
+        )

@@ -12,7 +12,6 @@ from torch.utils.checkpoint import checkpoint
 from dformerpp.ops import depthwise_gelu, linear, packed
 from dformerpp.ops.bands import band_length, join
 
-Size = tuple[int, int]
 # Numbers an image. Up to this, a CPU gains nothing from bands, nor from computing the layer twice.
 SMALL_HIDDEN_LAYER = 1_000_000
 
@@ -27,11 +26,13 @@ def as_tokens(image: Tensor) -> Tensor:
 
 
 def without_autocast(like: Tensor) -> AbstractContextManager[object]:
-    return nullcontext() if like.is_meta else torch.autocast(like.device.type, enabled=False)
+    if like.is_meta or not torch.is_autocast_enabled(like.device.type):
+        return nullcontext()
+    return torch.autocast(like.device.type, enabled=False)
 
 
-def widened(tokens: Tensor) -> Tensor:
-    """A CPU has 16-bit products, and no other 16-bit arithmetic."""
+def float32_on_cpu(tokens: Tensor) -> Tensor:
+    """A CPU is quick in bf16 only at matrix products, so what lies between them is done in float32."""
     return tokens.float() if tokens.is_cpu and tokens.dtype == torch.bfloat16 else tokens
 
 
@@ -149,7 +150,7 @@ class Embedding(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         # The blocks add to this. In 16 bits each sum would round, so it is float32, as autocast has it on a GPU.
-        return self.norm(widened(as_tokens(self.conv(as_image(tokens)))))
+        return self.norm(float32_on_cpu(as_tokens(self.conv(as_image(tokens)))))
 
 
 class FeedForward(nn.Module):

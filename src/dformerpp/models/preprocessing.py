@@ -4,45 +4,23 @@ Nothing here sorts, takes a quantile or has a shape that depends on the data, so
 """
 
 import math
-from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-ChannelOrder = Literal["rgb", "bgr"]
-DepthEncoding = Literal["standard", "log", "nyu-grey", "sun-grey", "linear-grey"]
-DepthKind = Literal["metric", "relative", "inverse", "raw"]
-"""Metric depth is in metres. The other kinds run from 0 to 255. In all of them, NaN marks a hole."""
+from dformerpp.descriptions.preprocessing import FARTHEST_DEPTH, DepthKind, Preprocessing, unitless_distance
 
 GREY_MEAN, GREY_STD = 0.48, 0.28
 # The authors saved NYU's depth through Matplotlib's Greys_r, a polyline through these greys.
 NYU_GREY_KNOTS = (0, 37, 82, 115, 150, 189, 217, 240, 255)
 SUN_METRES_PER_GREY = 0.032
-# Depth without a unit is taken to span this ratio from nearest to farthest, about that of a room.
-UNITLESS_DEPTH_RATIO = 5.0
 CLIP_DEVIATIONS = 4.0
-# In any unit, a number from here on is a renderer's mark for the sky.
-FARTHEST_DEPTH = 1e8
 # The log of a room's depth has a deviation of about a third.
 LOG_DEPTH_GAIN = 3.0
 # Keeps the noise on a flat wall from being magnified to full scale: 1% of the distance.
 SMALLEST_DEVIATION = 0.01
-
-
-@dataclass(frozen=True, kw_only=True)
-class Preprocessing:
-    """How a set of weights wants its input."""
-
-    channel_order: ChannelOrder = "rgb"
-    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
-    std: tuple[float, float, float] = (0.229, 0.224, 0.225)
-    """`mean` and `std` apply by position, after the channels are put in order."""
-    depth_encoding: DepthEncoding = "standard"
-    raw: bool = False
-    """Whether the second input is not depth but, say, a thermal image."""
 
 
 class Preprocessor(nn.Module):
@@ -95,7 +73,7 @@ def log_depth(depth: Tensor, kind: DepthKind) -> Tensor:
         return depth.log()
     if kind == "raw":
         return depth / 255
-    stretched = (1 + (UNITLESS_DEPTH_RATIO - 1) / 255 * depth).log()
+    stretched = unitless_distance(depth).log()
     return -stretched if kind == "inverse" else stretched
 
 

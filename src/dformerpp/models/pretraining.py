@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from dformerpp.models.layers import Linear, as_image, sum_at_finest
-from dformerpp.models.streams import RGBDEncoder
+from dformerpp.models.streams import HEAD_STAGES, RGBDEncoder
 
 
 class ClassifierHead(nn.Module):
@@ -24,10 +24,10 @@ class TokenHead(nn.Module):
 
     def __init__(self, widths: Sequence[int], channels: int) -> None:
         super().__init__()
-        self.projections = nn.ModuleList(Linear(width, channels) for width in widths[-3:])
+        self.projections = nn.ModuleList(Linear(width, channels) for width in widths[-HEAD_STAGES:])
 
     def forward(self, features: Sequence[Tensor]) -> Tensor:
-        pairs = zip(self.projections, features[-3:], strict=True)
+        pairs = zip(self.projections, features[-HEAD_STAGES:], strict=True)
         return sum_at_finest([as_image(project(tokens)) for project, tokens in pairs])
 
 

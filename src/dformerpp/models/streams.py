@@ -4,7 +4,10 @@ from abc import ABC, abstractmethod
 
 from torch import Tensor, nn
 
-from dformerpp.models.variants import Variant
+from dformerpp.descriptions.variant import Variant
+
+HEAD_STAGES = 3
+"""A head takes the last so many of an encoder's maps."""
 
 
 class RGBDEncoder(nn.Module, ABC):

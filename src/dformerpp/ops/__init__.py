@@ -1,10 +1,10 @@
 """Tensor operations that the models are built from. Nothing here holds parameters."""
 
-from dformerpp.ops.attention import biased_attention
+from dformerpp.ops.attention.bias import SeparableBias
+from dformerpp.ops.attention.dispatch import depth_guided_attention
+from dformerpp.ops.attention.plain import biased_attention
 from dformerpp.ops.bands import resized_bands
-from dformerpp.ops.bias import SeparableBias
 from dformerpp.ops.convolution import depthwise_gelu
-from dformerpp.ops.fused import depth_guided_attention
 from dformerpp.ops.linear import linear, packed, product
 from dformerpp.ops.loss import resized_cross_entropy
 

@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dformerpp.bilinear import bilinear_taps
+
 CPU_BAND = 3 << 20
 RESIZE_SHARE = 6
 ACCELERATOR_BAND = 1 << 27
@@ -27,13 +29,6 @@ def band_length(like: Tensor, numbers_each: int) -> int:
 def join(bands: list[Tensor], dim: int) -> Tensor:
     """`torch.cat`, without the copy where there is one band."""
     return torch.cat(bands, dim) if len(bands) > 1 else bands[0]
-
-
-def bilinear_taps(source: int, target: int) -> list[tuple[np.ndarray, np.ndarray]]:
-    """The two (source index, weight) pairs of every target position, without aligned corners."""
-    position = ((np.arange(target) + 0.5) * source / target - 0.5).clip(0, source - 1)
-    lower = position.astype(np.int64)
-    return [(lower, 1 - (position - lower)), (np.minimum(lower + 1, source - 1), position - lower)]
 
 
 def row_bands(scores: Tensor, size: tuple[int, int]) -> list[slice]:
@@ -65,9 +60,3 @@ def resized_rows(scores: Tensor, size: tuple[int, int], band: slice) -> Tensor:
 def resized_bands(scores: Tensor, size: tuple[int, int]) -> Iterator[Tensor]:
     """The whole resize, from the top."""
     return (resized_rows(scores, size, band) for band in row_bands(scores, size))
-
-
-def winners(band: Tensor) -> Tensor:
-    """`band.argmax(1)`, which on a CPU takes several times as long as pooling does."""
-    classes_as_rows = band[:, :, None].permute(0, 3, 1, 2)
-    return F.max_pool2d(classes_as_rows, (band.shape[1], 1), return_indices=True)[1].flatten(1)

@@ -10,18 +10,17 @@ from typing import Any
 import numpy as np
 
 from dformerpp.console import log
-from dformerpp.data.colour import read_colour
-from dformerpp.data.depth import DepthUnit
+from dformerpp.data.datasets.pairing import normal_name
 from dformerpp.data.findings import Findings
 from dformerpp.data.frames import read_frame
-from dformerpp.data.images import Size
-from dformerpp.data.pairing import normal_name
+from dformerpp.data.readers.colour import read_colour
+from dformerpp.data.readers.depth import DepthUnit
 from dformerpp.errors import InputError
 from dformerpp.files import absolute
 from dformerpp.preparation.depth_tree import DepthTree
 from dformerpp.preparation.roboflow import altered_copies
 from dformerpp.preparation.writer import DatasetWriter
-from dformerpp.schema import format_size, read_json
+from dformerpp.schema import Size, format_size, read_json
 
 BACKGROUND = 0
 
@@ -51,7 +50,7 @@ class Annotations:
 
 
 @contextmanager
-def understood(path: Path, tool: str) -> Iterator[None]:
+def reporting_bad_annotation(path: Path, tool: str) -> Iterator[None]:
     """Names the file in which a field is missing or of the wrong type."""
     try:
         yield

@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from dformerpp.data.depth import DepthUnit, parse_unit
+from dformerpp.claims import claimed_empty
+from dformerpp.data.readers.depth import DepthUnit, parse_unit
 from dformerpp.errors import InputError, unknown
-from dformerpp.files import StrPath, claimed
+from dformerpp.files import StrPath
 from dformerpp.preparation.annotated import write_dataset
 from dformerpp.preparation.benchmarks import BENCHMARKS
 from dformerpp.preparation.coco import read_coco
@@ -45,7 +46,7 @@ def prepare(
         raise InputError(f"{name} has its own depth and classes. Leave out the options that are for annotations.")
     if depth_unit is not None:
         parse_unit(depth_unit)
-    with claimed(out := Path(out)):
+    with claimed_empty(out := Path(out)):
         writer = DatasetWriter(out, f"{name} {source.resolve()}")
         if name in BENCHMARKS:
             benchmark = BENCHMARKS[name](source if source.is_dir() else source.parent)

@@ -12,12 +12,11 @@ import cv2
 import numpy as np
 import pycocotools.mask
 
+from dformerpp.data.datasets.layouts import role_of_folder
+from dformerpp.data.datasets.pairing import normal_name, walk
+from dformerpp.data.datasets.splits import SPLIT_WORDS
 from dformerpp.data.findings import Findings
-from dformerpp.data.images import Size
-from dformerpp.data.labels import LARGEST_VALUE
-from dformerpp.data.layouts import role_of_folder
-from dformerpp.data.pairing import normal_name, walk
-from dformerpp.data.splits import SPLIT_WORDS
+from dformerpp.data.readers.labels import LARGEST_VALUE
 from dformerpp.errors import InputError, listing
 from dformerpp.preparation.annotated import (
     BACKGROUND,
@@ -25,9 +24,10 @@ from dformerpp.preparation.annotated import (
     Annotations,
     class_name,
     read_annotation,
-    understood,
+    reporting_bad_annotation,
 )
 from dformerpp.preparation.depth_tree import DepthTree
+from dformerpp.schema import Size
 
 # The library allocates in proportion to an outline's length.
 FARTHEST_POINT_IN_SIDES = 4
@@ -44,7 +44,7 @@ def read_coco(source: Path, depth: DepthTree) -> Annotations:
     pictures = _Pictures(source if source.is_dir() else source.parent, depth)
     images, empty = [], []
     for file, stored in exports.items():
-        with understood(file, "COCO"):
+        with reporting_bad_annotation(file, "COCO"):
             names = {category["id"]: category["name"] for category in stored["categories"]}
             regions: dict[Any, list[tuple[int, Any]]] = {entry["id"]: [] for entry in stored["images"]}
             if len(regions) < len(stored["images"]):
@@ -71,7 +71,7 @@ def _class_values(exports: Mapping[Path, Any]) -> dict[str, int]:
     """The ids of the categories in use, unless they clash with each other or with the background."""
     pairs = set()
     for file, stored in exports.items():
-        with understood(file, "COCO"):
+        with reporting_bad_annotation(file, "COCO"):
             used = {region["category_id"] for region in stored["annotations"]}
             pairs |= {
                 (int(each["id"]), class_name(each["name"])) for each in stored["categories"] if each["id"] in used
@@ -142,7 +142,7 @@ def _paint(file: Path, regions: Sequence[tuple[int, Any]], labels: np.ndarray, s
     """
     height, width = labels.shape
     scale = np.divide(labels.shape, size or labels.shape)[::-1]
-    with understood(file, "COCO"), warnings.catch_warnings():
+    with reporting_bad_annotation(file, "COCO"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "__array__ implementation")  # the library's, under NumPy 2
         encoded = [(value, _run_lengths(segmentation, height, width, scale)) for value, segmentation in regions]
         for value, runs in sorted(encoded, key=lambda region: -int(pycocotools.mask.area(region[1]))):

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from dformerpp.data.colour import read_upright
+from dformerpp.data.datasets.layouts import find_layout, role_folder, role_of_folder
+from dformerpp.data.datasets.likeness import Likeness
+from dformerpp.data.datasets.pairing import core_of, find_files, normal_name, pair, subfolders, walk
+from dformerpp.data.datasets.splits import SPLIT_WORDS
 from dformerpp.data.findings import Findings
-from dformerpp.data.images import IMAGE_SUFFIXES, NUMBER_SUFFIXES
-from dformerpp.data.layouts import find_layout, role_folder, role_of_folder
-from dformerpp.data.likeness import Likeness
-from dformerpp.data.pairing import core_of, find_files, normal_name, pair, subfolders, walk
-from dformerpp.data.splits import SPLIT_WORDS
+from dformerpp.data.readers.colour import read_upright
+from dformerpp.data.readers.images import IMAGE_SUFFIXES, NUMBER_SUFFIXES
 from dformerpp.errors import InputError
 from dformerpp.files import absolute
 

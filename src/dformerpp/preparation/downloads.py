@@ -16,7 +16,7 @@ from dformerpp.extras import library
 from dformerpp.preparation.writer import DatasetWriter
 
 
-class Made:
+class ComputedImage:
     """An image that has to be computed: `make(*arguments)`. The paths among them are what it needs."""
 
     def __init__(self, make: Callable[..., np.ndarray], *arguments: Any) -> None:
@@ -29,11 +29,11 @@ class SourceFrame:
 
     name: str
     split: str
-    rgb: Path | Made
-    depth: Path | Made | None
-    label: Path | Made
+    rgb: Path | ComputedImage
+    depth: Path | ComputedImage | None
+    label: Path | ComputedImage
 
-    def parts(self) -> dict[str, Path | Made]:
+    def parts(self) -> dict[str, Path | ComputedImage]:
         return {
             role: part
             for role, part in zip(("RGB", "Depth", "Label"), (self.rgb, self.depth, self.label), strict=True)
@@ -42,7 +42,9 @@ class SourceFrame:
 
     def files(self) -> list[Path]:
         needed = (
-            each for part in self.parts().values() for each in (part.arguments if isinstance(part, Made) else [part])
+            each
+            for part in self.parts().values()
+            for each in (part.arguments if isinstance(part, ComputedImage) else [part])
         )
         return [path for path in needed if isinstance(path, Path)]
 
@@ -75,7 +77,7 @@ def require(source: Path, origins: Mapping[str, str]) -> list[Path]:
 
 
 @contextmanager
-def official(*files: Path) -> Iterator[None]:
+def reporting_bad_download(*files: Path) -> Iterator[None]:
     """Names the files whose content is not what the official ones hold."""
     try:
         yield
@@ -89,13 +91,13 @@ def official(*files: Path) -> Iterator[None]:
 
 def read_matlab(path: Path) -> dict[str, Any]:
     io = library("scipy.io")
-    with official(path):
+    with reporting_bad_download(path):
         return dict(io.loadmat(path, simplify_cells=True))
 
 
 def read_lines(path: Path) -> list[str]:
     """The first column of a list."""
-    with official(path):
+    with reporting_bad_download(path):
         return [line.split()[0].replace("\\", "/") for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
 
 
@@ -116,7 +118,7 @@ def write_benchmark(benchmark: Benchmark, writer: DatasetWriter, *, skip_missing
             if isinstance(part, Path):
                 writer.link(role, frame.name, part)
             elif not writer.has(role, frame.name):
-                with official(*(path for path in part.arguments if isinstance(path, Path))):
+                with reporting_bad_download(*(path for path in part.arguments if isinstance(path, Path))):
                     pixels = part.make(*part.arguments)
                 writer.save(role, frame.name, pixels)
 

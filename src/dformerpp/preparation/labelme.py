@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
+from dformerpp.data.datasets.pairing import natural_order, walk
 from dformerpp.data.findings import Findings
-from dformerpp.data.images import IMAGE_SUFFIXES, check_size, opened
-from dformerpp.data.pairing import natural_order, walk
+from dformerpp.data.readers.images import IMAGE_SUFFIXES, check_size, opened
 from dformerpp.errors import InputError
 from dformerpp.files import absolute
 from dformerpp.preparation.annotated import (
@@ -23,7 +23,7 @@ from dformerpp.preparation.annotated import (
     Annotations,
     class_name,
     read_annotation,
-    understood,
+    reporting_bad_annotation,
 )
 from dformerpp.preparation.depth_tree import DepthTree
 
@@ -41,7 +41,7 @@ def read_labelme(source: Path, depth: DepthTree) -> Annotations:
     without_area = []
     for file in files:
         try:
-            with understood(file, "LabelMe"):
+            with reporting_bad_annotation(file, "LabelMe"):
                 if not isinstance(stored := read_annotation(file), dict) or not {"shapes", "imagePath"} & stored.keys():
                     continue  # say, the camera's calibration
                 shapes = [shape for shape in stored["shapes"] if _kind(shape) in AREAS]
@@ -110,7 +110,7 @@ def _is_mask(path: Path) -> bool:
 
 
 def _embedded(file: Path) -> bytes:
-    with understood(file, "LabelMe"):
+    with reporting_bad_annotation(file, "LabelMe"):
         return base64.b64decode(read_annotation(file)["imageData"])
 
 
@@ -118,7 +118,7 @@ def _paint(file: Path, values: Mapping[str, int], labels: np.ndarray) -> None:
     """Later shapes lie on top, and outlines belong to their shape, as in LabelMe's own export."""
     canvas = Image.fromarray(labels.astype(np.int32))
     pen = ImageDraw.Draw(canvas)
-    with understood(file, "LabelMe"):
+    with reporting_bad_annotation(file, "LabelMe"):
         for shape in read_annotation(file)["shapes"]:
             if (kind := _kind(shape)) not in AREAS:
                 continue

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from dformerpp.data.depth import DepthUnit
+from dformerpp.data.checks.registration import Registration
 from dformerpp.data.frames import Frame, read_frame
-from dformerpp.data.registration import Registration
-from dformerpp.files import READING_THREADS, read_ahead
+from dformerpp.data.readers.depth import DepthUnit
 from dformerpp.preparation.depth_tree import ROBOFLOW_ENDING
+from dformerpp.threads import READING_THREADS, read_ahead
 
 README = "README.roboflow.txt"
 # How much better the edges must agree when mirrored, before an image counts as a mirrored copy.

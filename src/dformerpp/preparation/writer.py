@@ -10,20 +10,20 @@ import numpy as np
 import yaml
 from PIL import Image
 
+from dformerpp.claims import is_vacant
 from dformerpp.console import progress
-from dformerpp.data.description import DESCRIPTION, Description
+from dformerpp.data.datasets.description import DESCRIPTION, Description
 from dformerpp.data.findings import Findings
 from dformerpp.errors import InputError
-from dformerpp.files import READING_THREADS, Item, encoded, is_vacant, replacing, write_text, writing_behind
+from dformerpp.files import encoded, replacing, write_text
+from dformerpp.threads import READING_THREADS, Item, writing_behind
 
 STAGING, JOB = ".preparing", ".job"
 
 
 class DatasetWriter:
     def __init__(self, root: Path, job: str) -> None:
-        """`root` must be claimed. `job` says what is converted: only the same job goes on with an unfinished one."""
-        if not is_vacant(root):
-            raise InputError(f"{root} is not empty. Use another --out.")
+        """`root` must be claimed and empty. `job` names the conversion. Only the same one may resume another."""
         self.root, self._staging, self._job = root, root / STAGING, job
 
     def begin(self, inputs: Iterable[Path], *, resume: bool) -> None:

@@ -1,1 +1,1 @@
-"""One training loop, the objectives that it minimises, and recipes as data."""
+"""Settings are resolved into a `Plan`, and the `Trainer` carries it out for a `Task` in a `RunFolder`."""

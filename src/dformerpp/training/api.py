@@ -4,17 +4,25 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from dformerpp.data.dataset import Dataset
-from dformerpp.data.depth import DepthUnit, parse_unit
+from dformerpp.data.datasets.dataset import Dataset
+from dformerpp.data.readers.depth import DepthUnit, parse_unit
 from dformerpp.errors import InputError, unknown
 from dformerpp.files import StrPath
-from dformerpp.training.job import Job, TrainingResult
-from dformerpp.training.tasks import Classify, Distill, Segment, Task
+from dformerpp.processes import only_main_process_logs
+from dformerpp.training.run_folder import RunFolder
+from dformerpp.training.runner import TrainingResult, run_task
+from dformerpp.training.settings.recipes import read_recipe
+from dformerpp.training.settings.request import Request
+from dformerpp.training.tasks.classification import Classification
+from dformerpp.training.tasks.distillation import Distillation
+from dformerpp.training.tasks.segmentation import Segmentation
+from dformerpp.training.tasks.task import Task
 
 
+@only_main_process_logs()
 def train(
     dataset: StrPath,
-    out: StrPath,
+    out: StrPath | None = None,
     *,
     model: str | None = None,
     init: StrPath | None = None,
@@ -24,6 +32,7 @@ def train(
     device: str = "auto",
     devices: int = 1,
     resume: bool = False,
+    dry_run: bool = False,
 ) -> TrainingResult:
     """Trains a model on a dataset folder, and writes the run to `out`.
 
@@ -36,19 +45,20 @@ def train(
         settings: overrides of the recipe, such as `{"steps": 2000, "size": "240x320"}`.
         devices: the number of processes. A script that asks for several needs `if __name__ == "__main__":`.
         resume: continue the run in `out`, or start it if there is none yet.
+        dry_run: only check the data and resolve the settings, which the result holds. It needs no `out`.
 
     Raises:
         Interrupted: after Ctrl-C or SIGTERM, once the state is saved.
     """
-    job = Job(Path(out), recipe, settings, device, devices, resume, model=model, init=init, teacher=teacher)
-    task = Segment(Path(dataset), Dataset(dataset, needs_depth=False))
-    with job.opened():
-        return job.run(task)
+    request = Request.parse("segment", recipe, settings, device, devices, model=model, init=init, teacher=teacher)
+    task = Segmentation(Dataset(dataset, needs_depth=False))
+    return run_task(task, request, out, resume=resume, dry_run=dry_run)
 
 
+@only_main_process_logs()
 def pretrain(
     data: StrPath,
-    out: StrPath,
+    out: StrPath | None = None,
     *,
     objective: str | None = None,
     depth: StrPath | None = None,
@@ -61,6 +71,7 @@ def pretrain(
     device: str = "auto",
     devices: int = 1,
     resume: bool = False,
+    dry_run: bool = False,
 ) -> TrainingResult:
     """Pretrains an encoder, and writes the run to `out`, which is then usable as `init`. See also `train`.
 
@@ -70,21 +81,28 @@ def pretrain(
         depth: the photos' depth, in the same tree. By default `depth` in `data`, or `Depth_<name>` beside it.
         depth_unit: of that depth. By default "relative": near is small.
         model: by default that of `init`, else dformerpp-tiny.
-        teacher: for "distill": "dinov2-small" (the default) or "dinov2-base".
+        teacher: for "distill": a dino model's encoder, such as "dinov2-base". By default "dinov2-small".
     """
-    job = Job(Path(out), recipe, settings, device, devices, resume, model=model, init=init, teacher=teacher)
-    with job.opened():
-        return job.run(_pretraining_task(Path(data), objective or job.known_objective(), depth, depth_unit))
+    objective = objective or _known_objective(recipe, out if resume else None)
+    task = _pretraining_task(Path(data), objective, depth, depth_unit)
+    request = Request.parse(task.objective, recipe, settings, device, devices, model=model, init=init, teacher=teacher)
+    return run_task(task, request, out, resume=resume, dry_run=dry_run)
 
 
-def _pretraining_task(data: Path, objective: str | None, depth: StrPath | None, depth_unit: DepthUnit | None) -> Task:
-    if (objective or Classify.objective) == Classify.objective:
+def _known_objective(recipe: StrPath | None, resumed: StrPath | None) -> str:
+    if resumed is not None and (folder := RunFolder(Path(resumed))).state_file.exists():
+        return folder.load().plan.objective
+    return read_recipe(recipe).objective or Classification.objective
+
+
+def _pretraining_task(data: Path, objective: str, depth: StrPath | None, depth_unit: DepthUnit | None) -> Task:
+    if objective == Classification.objective:
         unit = None if depth_unit is None else parse_unit(depth_unit)
-        return Classify(data, None if depth is None else Path(depth), unit)
-    if objective == Segment.objective:
+        return Classification(data, None if depth is None else Path(depth), unit)
+    if objective == Segmentation.objective:
         raise InputError("Segmentation is the work of `train`, whose run is usable as --init too. Use that command.")
-    if objective != Distill.objective:
-        raise InputError(unknown("objective", str(objective), [Classify.objective, Distill.objective]))
+    if objective != Distillation.objective:
+        raise InputError(unknown("objective", objective, [Classification.objective, Distillation.objective]))
     if depth is not None or depth_unit is not None:
         raise InputError("Distillation takes depth from the dataset's Depth/ and dataset.yaml. Leave out --depth.")
-    return Distill(data, Dataset(data, needs_depth=False, labelled=False))
+    return Distillation(Dataset(data, needs_depth=False, labelled=False))

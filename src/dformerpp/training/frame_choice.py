@@ -7,13 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from dformerpp.console import log
-from dformerpp.data.dataset import Dataset
-from dformerpp.data.holdout import hold_out
-from dformerpp.data.likeness import Grouping, Groups, sharing_a_group, with_a_twin
-from dformerpp.data.survey import Survey, verify
+from dformerpp.data.checks.survey import Survey, verify
+from dformerpp.data.datasets.dataset import Dataset
+from dformerpp.data.datasets.holdout import hold_out
+from dformerpp.data.datasets.likeness import Grouping, Groups, sharing_a_group, with_a_twin
 from dformerpp.errors import InputError, listing
-from dformerpp.files import READING_THREADS, read_ahead
-from dformerpp.weights.format import Provenance, Weights
+from dformerpp.threads import READING_THREADS, read_ahead
+from dformerpp.weights.config import Provenance
+from dformerpp.weights.format import Weights
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from dformerpp.devices import CPU, one_thread_a_frame
-from dformerpp.files import Item, Outcome, read_ahead, usable_cores
-from dformerpp.training.settings import Settings
+from dformerpp.threads import Item, Outcome, read_ahead, usable_cores
+from dformerpp.training.settings.fields import Settings
 
 Sample = tuple[Tensor, ...]
 Mapper = Callable[[Callable[[int], Any], Sequence[int]], Iterable[Any]]

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dformerpp.data.labels import IGNORED
+from dformerpp.data.readers.labels import IGNORED
 from dformerpp.ops import resized_cross_entropy
 
 # A class with less than this share of an even split is weighted as if it had that much.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dformerpp.devices import has_bf16
-from dformerpp.training.settings import Settings
+from dformerpp.training.settings.fields import Settings
 
 MUON_MOMENTUM = 0.95
 NEWTON_SCHULZ_STEPS, NEWTON_SCHULZ_POLYNOMIAL = 5, (3.4445, -4.7750, 2.0315)

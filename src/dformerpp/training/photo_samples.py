@@ -10,15 +10,15 @@ from PIL import Image
 from torch import Tensor
 
 from dformerpp.console import log
-from dformerpp.data import photo_augmentation as augmentation
-from dformerpp.data.depth import Depth
-from dformerpp.data.photos import Photos
+from dformerpp.data.augmentation import photo_augmentation as augmentation
+from dformerpp.data.datasets.photos import Photos
+from dformerpp.data.readers.depth import Depth
 from dformerpp.errors import InputError
 from dformerpp.models import Preprocessor
 from dformerpp.training.loading import Mapper, SampleSource, side_by_side
 from dformerpp.training.samples import MIXING_STREAM, VIEW_STREAM, Order
-from dformerpp.training.settings import Settings
-from dformerpp.weights.format import Config
+from dformerpp.training.settings.fields import Settings
+from dformerpp.weights.config import Config
 
 MOST_FAULTS_IN_A_ROW = 10
 UNREADABLE = -1

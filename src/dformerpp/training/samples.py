@@ -14,26 +14,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dformerpp.console import log, progress
-from dformerpp.data.augmentation import View, jittered
-from dformerpp.data.dataset import Dataset
+from dformerpp.data.augmentation.sensor import degraded
+from dformerpp.data.augmentation.views import View, jittered
+from dformerpp.data.datasets.dataset import Dataset
 from dformerpp.data.frames import Frame, fitted
-from dformerpp.data.labels import IGNORED
-from dformerpp.data.sensor import degraded
+from dformerpp.data.readers.labels import IGNORED
 from dformerpp.devices import CPU, one_thread_a_frame
-from dformerpp.files import read_ahead
-from dformerpp.inference.runtimes.pytorch import TorchRuntime
+from dformerpp.inference.runtimes.pytorch.inputs import encode_frame
+from dformerpp.inference.runtimes.pytorch.runtime import TorchRuntime
 from dformerpp.models import Preprocessor
+from dformerpp.threads import read_ahead
 from dformerpp.training.loading import SampleSource
-from dformerpp.training.settings import Settings
-from dformerpp.weights.format import Config
+from dformerpp.training.settings.fields import Settings, steps_per_epoch
+from dformerpp.weights.config import Config
 
 ORDER_STREAM, VIEW_STREAM, MODEL_STREAM, FIXED_VIEW_STREAM, MIXING_STREAM, COLOUR_STREAM = range(6)
 BYTES_PER_PIXEL = 3 + 4 + 2  # colour, depth and label
-
-
-def steps_per_epoch(frames: int, batch_size: int) -> int:
-    """The authors' count. Random repeats fill up the last batch."""
-    return frames // batch_size + 1
 
 
 class Order:
@@ -74,11 +70,11 @@ class Samples(SampleSource):
         frame, view, rng = self._draw(position)
         if rng.random() < self.settings.sensor_noise:
             frame = replace(frame, depth=degraded(frame.depth, rng))
-        return self._seen(self._order.frame_at(position), frame, view)
+        return self._sample(self._order.frame_at(position), frame, view)
 
-    def _seen(self, index: int, frame: Frame, view: View) -> tuple[Tensor, ...]:
+    def _sample(self, index: int, frame: Frame, view: View) -> tuple[Tensor, ...]:
         # Depth is encoded before it is cropped, because the encodings depend on the whole frame.
-        inputs = view.of_image(frame.encoded(self._preprocessor)[0].permute(1, 2, 0).contiguous().numpy())
+        inputs = view.of_image(encode_frame(frame, self._preprocessor)[0].permute(1, 2, 0).contiguous().numpy())
         labels = np.zeros(0, np.int16) if frame.labels is None else view.of_labels(frame.labels)
         if view.flip and self.mirrored:
             labels = np.array([*self.mirrored, IGNORED], np.int16)[labels]
@@ -110,7 +106,8 @@ class Samples(SampleSource):
 
     def _fixed_view(self, index: int, frame: Frame, number: int) -> View:
         """First the frame as it is, then flipped. A view is the same in every run with this seed."""
-        settings, plain_views = self.settings, 1 + self.settings.flip
+        settings = self.settings
+        plain_views = 2 if settings.flip else 1
         rng = np.random.default_rng([settings.seed, FIXED_VIEW_STREAM, zlib.crc32(self.names[index].encode()), number])
         scales = [1] if number < plain_views else settings.scales
         view = View.draw(rng, frame.size, self.config.reference_size, scales, flip=False)
@@ -132,7 +129,7 @@ class WholeFrames(Samples):
 
     def __getitem__(self, position: int) -> tuple[Tensor, ...]:
         frame = self._frame(position)
-        return self._seen(position, frame, View(False, frame.size, (0, 0), self.config.reference_size))
+        return self._sample(position, frame, View(False, frame.size, (0, 0), self.config.reference_size))
 
 
 @dataclass

@@ -11,32 +11,41 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dformerpp.data.dataset import Dataset
+from dformerpp.data.datasets.dataset import Dataset
 from dformerpp.data.frames import fitted
 from dformerpp.errors import InputError, unknown
-from dformerpp.inference.passes import working_size
-from dformerpp.inference.runtimes.pytorch import TorchRuntime
-from dformerpp.inference.token_cache import TokenCache
+from dformerpp.inference.runtimes.pytorch.runtime import TorchRuntime
 from dformerpp.models import Preprocessing
-from dformerpp.models.dino import LAYERS
+from dformerpp.models.registry import find_record, registered_records
+from dformerpp.token_cache import TokenCache
 from dformerpp.training.loading import side_by_side
-from dformerpp.weights.encoders import ENCODERS
-from dformerpp.weights.format import Config, Weights
+from dformerpp.weights.config import Config
+from dformerpp.weights.format import Weights
 
-ENCODER_TEACHERS = {"dinov2-small": "dformerpp-dino-small", "dinov2-base": "dformerpp-dino-base"}
 LARGEST_ENCODER_SIZE = (480, 640)
 MAP_CACHE_BYTES = 4 << 30
 
 
 def encoder_teacher(name: str) -> Weights:
     """A public encoder, as weights without a head."""
-    if name not in ENCODER_TEACHERS:
-        raise InputError(unknown("teacher", name, ENCODER_TEACHERS))
-    model, size = ENCODER_TEACHERS[name], LARGEST_ENCODER_SIZE
+    records = {record.teacher.name: record for record in registered_records() if record.teacher}
+    if name not in records:
+        raise InputError(unknown("teacher", name, records))
     config = Config(
-        model=model, reference_size=size, preprocessing=Preprocessing(), labels=None, encoder=ENCODERS[model]
+        model=records[name].name,
+        reference_size=LARGEST_ENCODER_SIZE,
+        preprocessing=Preprocessing(),
+        labels=None,
+        encoder=records[name].pretrained_encoder,
     )
     return Weights(name, config, {})
+
+
+def token_width(teacher: Weights) -> int:
+    """The channels of an encoder teacher's maps."""
+    role = find_record(teacher.config.model).teacher
+    assert role is not None
+    return role.width
 
 
 class Teacher:
@@ -45,15 +54,15 @@ class Teacher:
     def __init__(
         self, weights: Weights, dataset: Dataset, device: torch.device, cache: TokenCache | None, processes: int
     ) -> None:
-        self.config, self.dataset = weights.config, dataset
+        self.weights, self.dataset, self.device = weights, dataset, device
         self.runtime = TorchRuntime(weights, device, cache=cache)
         self._maps: dict[str, Tensor] = {}
         self._room, self._lock = MAP_CACHE_BYTES // processes, threading.Lock()
 
     def targets(self, names: Sequence[str], views: Tensor, size: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """The frames' maps as (batch, 2, 3) `views` see them at `size`, and where those see the frame at all."""
+        """The frames' maps at `size`, moved by the (batch, 2, 3) `views`, and a mask of the cells inside the frame."""
         missing = list(dict.fromkeys(name for name in names if name not in self._maps))
-        fresh = dict(zip(missing, side_by_side(self._compute, missing, self.runtime.device), strict=True))
+        fresh = dict(zip(missing, side_by_side(self._compute, missing, self.device), strict=True))
         with torch.autocast(views.device.type, enabled=False):
             grids = F.affine_grid(views, [len(views), 1, *size], align_corners=False)
             wholes = ((fresh[name] if name in fresh else self._maps[name]).to(views.device).float() for name in names)
@@ -66,16 +75,13 @@ class Teacher:
     @torch.no_grad()
     def _compute(self, name: str) -> Tensor:
         frame = self.dataset.read(name)
-        if self.config.labels:
-            whole = self.runtime.coarse_logits(
-                self.runtime.encode(frame.resized(working_size(self.config, frame.size)))
-            )
+        if self.weights.config.labels:
+            whole = self.runtime.coarse_logits(self.runtime.inputs(frame))
         else:
             rgb = frame.resized(min(frame.size, fitted(frame.size, LARGEST_ENCODER_SIZE))).rgb
-            colour = self.runtime.preprocessor.colour(
-                torch.from_numpy(rgb).to(self.runtime.device).permute(2, 0, 1)[None]
-            )
-            whole = self.runtime.tokens(colour).chunk(len(LAYERS), -1)[-1].permute(0, 3, 1, 2)
+            image = torch.from_numpy(rgb).to(self.device).permute(2, 0, 1)[None]
+            tokens = self.runtime.tokens(self.runtime.preprocessor.colour(image))
+            whole = tokens[..., -token_width(self.weights) :].permute(0, 3, 1, 2)
         whole = whole.to("cpu", torch.float16, copy=True)
         with self._lock:
             if whole.nbytes <= self._room:

@@ -10,18 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dformerpp.claims import claimed_empty
 from dformerpp.console import log
-from dformerpp.data.description import read_description
-from dformerpp.data.images import existing_file
+from dformerpp.data.datasets.description import read_description
+from dformerpp.data.readers.images import existing_file
 from dformerpp.errors import InputError
-from dformerpp.files import StrPath, claimed, is_vacant
-from dformerpp.models.dformer import DFormerShape
-from dformerpp.models.encoder import EncoderShape
-from dformerpp.models.sizes import CONFERENCE_MODELS, PAPER_MODELS
+from dformerpp.files import StrPath
+from dformerpp.models.record import StageSizes
+from dformerpp.models.registry import registered_records
 from dformerpp.schema import format_size
 from dformerpp.weights.authors_keys import our_key, our_shape
 from dformerpp.weights.checksums import verify_archive
-from dformerpp.weights.format import Config, Weights
+from dformerpp.weights.config import Config
+from dformerpp.weights.format import Weights
 
 NYU_CLASSES = (  # noqa: SIM905
     "wall,floor,cabinet,bed,chair,sofa,table,door,window,bookshelf,picture,counter,blinds,desk,shelves,curtain,"
@@ -47,10 +48,6 @@ WRAPPERS = ("state_dict_ema", "state_dict", "model")
 PRETRAINING_ONLY = r"(head|pred|aux_head)\.|encoder\.stages\.3\.(depth_norm|blocks\.{last}\.depth_update)\."
 # Norms that the released DFormer checkpoints hold, and that no layer applies.
 NEVER_USED = r"^(module\.)?(backbone\.)?norm[0-3]\."
-SHAPES: dict[str, EncoderShape | DFormerShape] = {
-    **{name: shape.encoder for name, shape in PAPER_MODELS.items()},
-    **CONFERENCE_MODELS,
-}
 
 
 def import_checkpoint(
@@ -78,9 +75,7 @@ def import_checkpoint(
         "channel_order": channel_order,
         "depth_encoding": depth_encoding,
     }
-    with claimed(Path(out)):
-        if not is_vacant(Path(out)):
-            raise InputError(f"{out} is not empty. Choose a new folder.")
+    with claimed_empty(Path(out)):
         weights = read_checkpoint(existing_file(checkpoint), {key: value for key, value in given.items() if value})
         weights.create_model()  # refuses a file that is not whole
         weights.save(Path(out))
@@ -92,10 +87,10 @@ def read_checkpoint(path: Path, given: Mapping[str, Any] | None = None) -> Weigh
     if any("downsample_layers." in name for name in theirs):
         theirs = {name: value for name, value in theirs.items() if not re.search(NEVER_USED, name)}
     tensors = {(key := our_key(name)): our_shape(key, value) for name, value in theirs.items()}
-    model = _recognise(tensors, path)
+    model, sizes = _recognise(tensors, path)
     count = len(tensors.get("head.classifier.weight", ()))
     if not any("decode_head." in name for name in theirs):
-        unused = re.compile(PRETRAINING_ONLY.format(last=SHAPES[model].blocks[-1] - 1))
+        unused = re.compile(PRETRAINING_ONLY.format(last=sizes.blocks[-1] - 1))
         tensors = {key: value for key, value in tensors.items() if not unused.match(key)}
     elif not count:
         raise InputError(f"{path} has a segmentation head but no classifier. Use the file as it was saved.")
@@ -163,11 +158,12 @@ def _unpickle(path: Path) -> dict[str, Tensor]:
     return {str(key): value for key, value in stored.items()}
 
 
-def _recognise(tensors: Mapping[str, Tensor], path: Path) -> str:
+def _recognise(tensors: Mapping[str, Tensor], path: Path) -> tuple[str, StageSizes]:
     stages = [f"encoder.stages.{stage}." for stage in range(4)]
     widths = tuple(len(tensors.get(f"{stage}blocks.0.rgb_norm.weight", ())) for stage in stages)
     blocks = tuple(len({key.split(".")[4] for key in tensors if key.startswith(f"{stage}blocks.")}) for stage in stages)
-    for name, shape in SHAPES.items():
-        if (shape.widths, shape.blocks) == (widths, blocks):
-            return name
+    sizes = StageSizes(widths, blocks)
+    for record in registered_records():
+        if record.authors_sizes == sizes:
+            return record.name, sizes
     raise InputError(f"{path} is not a DFormer or DFormer++ checkpoint of a known size. Use one of the released sizes.")

@@ -5,17 +5,17 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NoReturn
+from typing import Literal
 from xml.etree import ElementTree
 
-from dformerpp.data.depth import DepthStorage
+from dformerpp.data.readers.depth import DepthStorage
+from dformerpp.descriptions.preprocessing import DepthKind
 from dformerpp.errors import InputError
-from dformerpp.models.preprocessing import DepthKind
 from dformerpp.protobuf import read_fields
 from dformerpp.schema import Schema, SizeField, parse_json
-from dformerpp.weights.format import CONFIG, FORMAT_VERSION, FRAMES, Config, Provenance, Weights, check_version
+from dformerpp.weights.config import CONFIG, FORMAT_VERSION, FRAMES, Config, Provenance, WeightsInfo, check_version
 
-INTERFACE, SEAL = "export.json", "checksum.json"
+INTERFACE, CHECKSUM_ENTRY = "export.json", "checksum.json"
 SUFFIXES = {"onnx": ".onnx", "openvino": ".xml", "coreml": ".mlpackage", "tensorrt": ".engine"}
 RUNNABLE = (".onnx", ".xml")
 OPENVINO_SECTION = "dformerpp"
@@ -42,22 +42,19 @@ class Interface(Schema):
         return self.scaled_to or self.size
 
 
-@dataclass(frozen=True, kw_only=True)
-class ExportedWeights(Weights):
+@dataclass(frozen=True)
+class ExportedWeights(WeightsInfo):
     path: Path
     interface: Interface
 
-    def load_into(self, *_: object, **__: object) -> NoReturn:
-        raise InputError(f"{self.source} is an export, which only predicts. Use the weights that it was made from.")
 
-
-def metadata(weights: Weights, interface: Interface) -> dict[str, str]:
+def metadata(weights: WeightsInfo, interface: Interface) -> dict[str, str]:
     config = weights.config.model_copy(update={"format_version": FORMAT_VERSION, "encoder": None})
     parts = {CONFIG: config, INTERFACE: interface, FRAMES: weights.provenance}
     return {name: part.model_dump_json() for name, part in parts.items()}
 
 
-def seal(content: bytes) -> str:
+def checksum_text(content: bytes) -> str:
     """The length and checksum of the part of an export that holds its tensors."""
     return json.dumps({"bytes": len(content), "crc32": zlib.crc32(content)})
 
@@ -68,19 +65,19 @@ def read_export(path: Path) -> ExportedWeights:
     try:
         texts, tensors = _read_onnx(path) if path.suffix == ".onnx" else _read_openvino(path)
         config, interface, frames = (dict(parse_json(texts[name])) for name in (CONFIG, INTERFACE, FRAMES))
-        sealed = dict(parse_json(texts.get(SEAL, b"{}")))
+        recorded = dict(parse_json(texts.get(CHECKSUM_ENTRY, b"{}")))
     except (LookupError, ValueError, TypeError, AttributeError, EOFError, ElementTree.ParseError):
         raise InputError(f"{path} is cut short, or was not written by `dformerpp export`. Export it again.") from None
     check_version(config, FORMAT_VERSION, path)
     # Another length is no damage: a tool has optimised the graph and kept its metadata.
-    if sealed.get("bytes") == len(tensors) and sealed.get("crc32") != zlib.crc32(tensors):
+    if recorded.get("bytes") == len(tensors) and recorded.get("crc32") != zlib.crc32(tensors):
         raise InputError(f"The tensors of {path} are damaged: their checksum is wrong. Copy or export it again.")
     described, parsed = Config.parse(config, path), Interface.parse(interface, path)
     if parsed.depth_kind != described.usual_depth_kind:
         # It was exported for other depth than the weights record, or by a release whose weights recorded none.
         storage = None if parsed.depth_kind == "metric" else DepthStorage(unit=parsed.depth_kind)
         described = described.model_copy(update={"depth_storage": storage})
-    return ExportedWeights(str(path), described, {}, Provenance.parse(frames, path), path=path, interface=parsed)
+    return ExportedWeights(str(path), described, path, parsed, provenance=Provenance.parse(frames, path))
 
 
 def _read_onnx(path: Path) -> tuple[Mapping[str, bytes], bytes]:

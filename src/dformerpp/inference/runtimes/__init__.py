@@ -2,16 +2,18 @@
 
 from typing import Protocol
 
-import torch
-
 from dformerpp.data.frames import Frame
 from dformerpp.inference.passes import Passes
 from dformerpp.inference.score_map import ScoreMap
 
 
 class Runtime(Protocol):
-    device: torch.device
-    precision: str
+    @property
+    def device(self) -> str:
+        """Where it really runs, such as `cpu` or `cuda:1`."""
+
+    @property
+    def precision(self) -> str: ...
 
     def scores(self, frame: Frame, passes: Passes) -> ScoreMap:
         """Several threads may call it at once."""

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from dformerpp.preparation.downloads import Benchmark, SourceFrame, numbered, official, require
+from dformerpp.preparation.downloads import Benchmark, SourceFrame, numbered, reporting_bad_download, require
 
 COUNTS = {"train": 20_210, "val": 2000}
 FOLDERS = {"train": "training", "val": "validation"}
@@ -11,7 +11,7 @@ FOLDERS = {"train": "training", "val": "validation"}
 def read(source: Path) -> Benchmark:
     parts = dict.fromkeys(["images", "annotations", "objectInfo150.txt"], "ADEChallengeData2016.zip")
     images, labels, table = require(source, parts)
-    with official(table):
+    with reporting_bad_download(table):
         rows = [line.split(None, 4) for line in table.read_text("utf-8").splitlines()[1:] if line.strip()]
         names = [row[4].split(",")[0].strip() for row in rows]
     frames = [

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
-from dformerpp.data.depth import read_depth
-from dformerpp.data.layouts import role_folder
+from dformerpp.data.datasets.layouts import role_folder
+from dformerpp.data.readers.depth import read_depth
 from dformerpp.preparation.downloads import Benchmark, SourceFrame, find, numbered, read_lines, require
 
 

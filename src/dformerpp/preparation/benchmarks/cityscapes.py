@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from dformerpp.data.depth import read_depth
-from dformerpp.preparation.downloads import Benchmark, Made, SourceFrame, require
+from dformerpp.data.readers.depth import read_depth
+from dformerpp.preparation.downloads import Benchmark, ComputedImage, SourceFrame, require
 
 # By their ids in the label files, so that those need no converting, and predictions suit the official scorer.
 CLASSES = dict(
@@ -29,7 +29,7 @@ def read(source: Path) -> Benchmark:
     for split in COUNTS:  # the labels of the test split are withheld
         for image in sorted(images.glob(f"{split}/*/[!.]*_leftImg8bit.png")):
             stem = image.relative_to(images).as_posix().removesuffix("_leftImg8bit.png")
-            depth = Made(_centimetres, disparities / f"{stem}_disparity.png", cameras / f"{stem}_camera.json")
+            depth = ComputedImage(_centimetres, disparities / f"{stem}_disparity.png", cameras / f"{stem}_camera.json")
             frames.append(SourceFrame(stem.split("/")[-1], split, image, depth, labels / f"{stem}_gtFine_labelIds.png"))
     void = [value for value in range(max(CLASSES)) if value not in CLASSES]
     return Benchmark({"depth_unit": "cm", "ignore": void, "classes": CLASSES}, frames, COUNTS)

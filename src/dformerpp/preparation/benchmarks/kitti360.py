@@ -4,10 +4,17 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from dformerpp.data.images import opened
-from dformerpp.data.labels import read_mask
+from dformerpp.data.readers.images import opened
+from dformerpp.data.readers.labels import read_mask
 from dformerpp.preparation.benchmarks.cityscapes import CLASSES
-from dformerpp.preparation.downloads import Benchmark, Made, SourceFrame, official, read_lines, require
+from dformerpp.preparation.downloads import (
+    Benchmark,
+    ComputedImage,
+    SourceFrame,
+    read_lines,
+    reporting_bad_download,
+    require,
+)
 
 COUNTS = {"train": 49_004, "val": 12_276}
 SITE = "at cvlibs.net/datasets/kitti-360"
@@ -29,18 +36,18 @@ def read(source: Path) -> Benchmark:
     projection, frames = _projection(*calibration), []
     for split, listed in zip(COUNTS, lists, strict=True):
         for line in read_lines(listed):
-            with official(listed):
+            with reporting_bad_download(listed):
                 drive, _, _, file = PurePosixPath(line).parts[-4:]
             image, number = images / drive / "image_00/data_rect" / file, file.removesuffix(".png")
-            depth = Made(_project, scans / drive / f"velodyne_points/data/{number}.bin", image, projection)
-            label = Made(_labels, semantics / "train" / drive / "image_00/semantic" / file)
+            depth = ComputedImage(_project, scans / drive / f"velodyne_points/data/{number}.bin", image, projection)
+            label = ComputedImage(_labels, semantics / "train" / drive / "image_00/semantic" / file)
             frames.append(SourceFrame(f"{drive}/{number}", split, image, depth, label))
     return Benchmark({"depth_unit": 1 / STEPS_A_METRE, "ignore": [0], "classes": CLASSES}, frames, COUNTS)
 
 
 def _projection(camera_to_scanner: Path, perspective: Path) -> np.ndarray:
     """(3, 4): from the scanner's coordinates to the rectified left image's."""
-    with official(camera_to_scanner, perspective):
+    with reporting_bad_download(camera_to_scanner, perspective):
         entries = {line.split(":")[0]: line.split()[1:] for line in perspective.read_text("utf-8").splitlines()}
         placement, rectification = np.eye(4), np.eye(4)
         placement[:3] = np.loadtxt(camera_to_scanner).reshape(3, 4)

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-from dformerpp.data.images import opened
+from dformerpp.data.readers.images import opened
 from dformerpp.errors import InputError
-from dformerpp.preparation.downloads import Benchmark, Made, SourceFrame, read_lines, require
+from dformerpp.preparation.downloads import Benchmark, ComputedImage, SourceFrame, read_lines, require
 
 CLASSES = ("unlabeled", "car", "person", "bike", "curve", "car_stop", "guardrail", "color_cone", "bump")
 COUNTS = {"train": 784, "val": 392, "test": 393}
@@ -18,7 +18,11 @@ def read(source: Path) -> Benchmark:
     images, labels, *lists = require(source, dict.fromkeys(names, "see github.com/haqishen/MFNet-pytorch"))
     frames = [
         SourceFrame(
-            name, listed.stem, Made(_part, image, slice(THERMAL)), Made(_part, image, THERMAL), labels / image.name
+            name,
+            listed.stem,
+            ComputedImage(_part, image, slice(THERMAL)),
+            ComputedImage(_part, image, THERMAL),
+            labels / image.name,
         )
         for listed in lists
         for name in read_lines(listed)

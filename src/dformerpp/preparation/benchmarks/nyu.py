@@ -8,11 +8,11 @@ from dformerpp.extras import library
 from dformerpp.preparation.benchmarks.authors import authors_folder, read_authors
 from dformerpp.preparation.downloads import (
     Benchmark,
-    Made,
+    ComputedImage,
     SourceFrame,
     numbered,
-    official,
     read_matlab,
+    reporting_bad_download,
     require,
 )
 from dformerpp.weights.authors import NYU_CLASSES
@@ -30,7 +30,7 @@ def read(source: Path) -> Benchmark:
     if root := authors_folder(source):
         return read_authors(root, NYU_CLASSES, COUNTS, "mm")
     data, splits_file, mapping_file = require(source, FILES)
-    with official(splits_file, mapping_file):
+    with reporting_bad_download(splits_file, mapping_file):
         splits = read_matlab(splits_file)
         indices = {split: np.ravel(splits[f"{split}Ndxs"]).astype(int) - 1 for split in COUNTS}
         to_forty = np.insert(read_matlab(mapping_file)["mapClass"], 0, 0).astype(np.uint8)
@@ -38,14 +38,14 @@ def read(source: Path) -> Benchmark:
         SourceFrame(
             str(n),
             split,
-            Made(_entry, data, "images", n),
-            Made(_millimetres, data, n),
-            Made(_labels, data, n, to_forty),
+            ComputedImage(_entry, data, "images", n),
+            ComputedImage(_millimetres, data, n),
+            ComputedImage(_labels, data, n, to_forty),
         )
         for split in COUNTS
         for n in indices[split].tolist()
     ]
-    with official(data):
+    with reporting_bad_download(data):
         _entry(data, "labels", max(int(frame.name) for frame in frames))  # a file that is cut short fails here, once
     return Benchmark({"depth_unit": "mm", **numbered(NYU_CLASSES)}, frames, COUNTS)
 

@@ -9,11 +9,19 @@ from typing import Any
 import numpy as np
 
 from dformerpp.console import log
-from dformerpp.data.depth import read_depth
-from dformerpp.data.labels import read_mask
-from dformerpp.data.splits import evenly
+from dformerpp.data.datasets.splits import evenly
+from dformerpp.data.readers.depth import read_depth
+from dformerpp.data.readers.labels import read_mask
 from dformerpp.errors import InputError
-from dformerpp.preparation.downloads import Benchmark, Made, SourceFrame, find, numbered, official, require
+from dformerpp.preparation.downloads import (
+    Benchmark,
+    ComputedImage,
+    SourceFrame,
+    find,
+    numbered,
+    reporting_bad_download,
+    require,
+)
 from dformerpp.protobuf import read_fields
 
 CLASSES = "bed books ceiling chair floor furniture objects picture sofa table tv wall window".split()  # noqa: SIM905
@@ -37,7 +45,7 @@ def read(source: Path, *, every_view: bool = False) -> Benchmark:
     for split, views in VIEWS.items():
         top = find(source, split)
         for file in sorted(source.glob(pattern := f"scenenet_rgbd_{split}*.pb")) + sorted(source.glob(f"*/{pattern}")):
-            with official(file, table):
+            with reporting_bad_download(file, table):
                 for trajectory in map(read_fields, read_fields(file.read_bytes())[TRAJECTORIES]):
                     path = trajectory[RENDER_PATH][0].decode()
                     if top and re.fullmatch(r"\d+/\d+", path) and (top / path).is_dir():
@@ -66,8 +74,8 @@ def _frames(
             f"{top.name}/{path}/{number}",
             top.name,
             folder / f"photo/{number}.jpg",
-            Made(_along_the_axis, folder / f"depth/{number}.png"),
-            Made(_labels, folder / f"instance/{number}.png", classes),
+            ComputedImage(_along_the_axis, folder / f"depth/{number}.png"),
+            ComputedImage(_labels, folder / f"instance/{number}.png", classes),
         )
         for view in evenly(trajectory[TRAJECTORY_VIEWS], count)
         for number in read_fields(view)[FRAME_NUMBER][:1] or [0]

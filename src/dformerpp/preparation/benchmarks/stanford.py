@@ -5,9 +5,17 @@ from pathlib import Path
 
 import numpy as np
 
-from dformerpp.data.labels import BY_COLOUR, read_mask
+from dformerpp.data.readers.labels import BY_COLOUR, read_mask
 from dformerpp.errors import InputError
-from dformerpp.preparation.downloads import Benchmark, Made, SourceFrame, find, numbered, official, require
+from dformerpp.preparation.downloads import (
+    Benchmark,
+    ComputedImage,
+    SourceFrame,
+    find,
+    numbered,
+    reporting_bad_download,
+    require,
+)
 
 CLASSES = "beam board bookcase ceiling chair clutter column door floor sofa table wall window".split()  # noqa: SIM905
 AREAS = dict.fromkeys(["1", "2", "3", "4", "6"], "train") | dict.fromkeys(["5a", "5b"], "test")
@@ -23,7 +31,7 @@ def read(source: Path) -> Benchmark:
         for rgb in sorted(area.glob("rgb/[!.]*_rgb.png")) if area else ():
             stem, kinds = rgb.name.removesuffix("_rgb.png"), rgb.parents[1]
             depth, label = (kinds / kind / f"{stem}_{kind}.png" for kind in ("depth", "semantic"))
-            frames.append(SourceFrame(f"area_{number}/{stem}", split, rgb, depth, Made(_labels, label, table)))
+            frames.append(SourceFrame(f"area_{number}/{stem}", split, rgb, depth, ComputedImage(_labels, label, table)))
     if not frames:
         raise InputError(
             f"{source} lacks area_1/data/rgb and the like. Download and unpack the noXYZ archives into it."
@@ -34,7 +42,7 @@ def read(source: Path) -> Benchmark:
 def class_of_each_index(path: Path) -> np.ndarray:
     """With one more, void, for every index past the list: the mark of a missing pixel is one of those."""
     values = {"<UNK>": 0} | {name: value for value, name in enumerate(CLASSES, 1)}
-    with official(path):
+    with reporting_bad_download(path):
         return np.array([*(values[entry.split("_")[0]] for entry in json.loads(path.read_bytes())), 0], np.uint8)
 
 

@@ -4,17 +4,17 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from dformerpp.data.depth import SUN_UNIT
+from dformerpp.data.readers.depth import SUN_UNIT
 from dformerpp.extras import library
 from dformerpp.preparation.benchmarks.authors import authors_folder, read_authors
 from dformerpp.preparation.downloads import (
     Benchmark,
-    Made,
+    ComputedImage,
     SourceFrame,
     find,
     numbered,
-    official,
     read_matlab,
+    reporting_bad_download,
     require,
 )
 from dformerpp.weights.authors import SUN_CLASSES
@@ -36,7 +36,7 @@ def read(source: Path) -> Benchmark:
     top, metadata, labels, split_file = require(source, FILES)
     top = next((sensor.parent for name in SENSORS if (sensor := find(top, name))), top)
     library("h5py")
-    with official(metadata, split_file):
+    with reporting_bad_download(metadata, split_file):
         train = {_within(folder) for folder in np.ravel(read_matlab(split_file)["alltrain"])}
         frames = [
             SourceFrame(
@@ -44,7 +44,7 @@ def read(source: Path) -> Benchmark:
                 "train" if folder in train else "test",
                 top / folder / "image" / entry["rgbname"],
                 top / folder / "depth" / entry["depthname"],
-                Made(_labels, labels, index),
+                ComputedImage(_labels, labels, index),
             )
             for index, entry in enumerate(read_matlab(metadata)["SUNRGBDMeta"])
             for folder in [_within(entry["rgbpath"]).parents[1]]

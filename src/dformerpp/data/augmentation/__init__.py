@@ -1,0 +1,1 @@
+"""Varying frames and photos for training."""

@@ -1,0 +1,1 @@
+"""Plain values that describe a model. Weights store them, and reading them needs no PyTorch."""

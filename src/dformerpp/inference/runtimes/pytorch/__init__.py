@@ -1,0 +1,1 @@
+"""The only part of inference that needs PyTorch."""

@@ -1,0 +1,1 @@
+"""Depth-guided attention: its maths in plain PyTorch, and the choice of a kernel in its place."""

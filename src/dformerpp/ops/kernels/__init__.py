@@ -1,0 +1,1 @@
+"""Fused forms of depth-guided attention, in one folder for each back end."""
