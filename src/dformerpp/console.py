@@ -5,16 +5,23 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from functools import cache, partial
+from typing import TYPE_CHECKING
 
 from dformerpp.errors import printable
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 SECONDS_TO_ESTIMATE, SECONDS_BETWEEN_LINES = 8, 30
 TIMED_STEPS = 1000
 
-_console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+@cache
+def _console() -> "Console":
+    from rich.console import Console  # only if something is shown: importing it draws from Python's generator
+
+    return Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def _make_printable(record: logging.LogRecord) -> bool:
@@ -31,7 +38,7 @@ class _TerminalHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno == logging.WARNING else ""
-        _console.print(prefix + record.getMessage())
+        _console().print(prefix + record.getMessage())
 
 
 def log_to_terminal(level: int = logging.INFO) -> None:
@@ -66,33 +73,59 @@ def progress(title: str, total: int, done: int = 0, followed_by: float = 0) -> I
 
     `followed_by` is the seconds of work that will come after this.
     """
-    ends = deque[float](maxlen=TIMED_STEPS)
-    first_end: float | None = None
-    spoke: float | None = None
-    shows_bar = _console.is_terminal and log.isEnabledFor(logging.INFO)
-    columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.fields[detail]}")
-    bar = Progress(TextColumn(title), *columns, console=_console, transient=True, redirect_stdout=False)
-    task = bar.add_task(title, total=total, completed=done, detail="")
+    shows_bar = log.isEnabledFor(logging.INFO) and _console().is_terminal
+    estimate = _TimeEstimate(title, total, followed_by, repeats=not shows_bar)
+    with _bar(title, total, done) if shows_bar else nullcontext() as update_bar:
 
-    def advance(detail: str = "") -> None:
-        nonlocal done, spoke, first_end
-        done += 1
-        bar.update(task, completed=done, detail=detail)
-        ends.append(now := time.monotonic())
-        if first_end is None:
-            first_end = now
-        # Only the later half counts: the first steps pay for what happens once, such as compiling kernels.
-        if not (timed := (len(ends) - 1) // 2):
-            return
-        left = (now - ends[-1 - timed]) / timed * (total - done)
-        if spoke is None and now - first_end > SECONDS_TO_ESTIMATE:
-            spoke = now
-            whole = f", and the whole job about {duration(left + followed_by)}" if followed_by else ""
-            if left + followed_by > SECONDS_BETWEEN_LINES:
-                log.info(f"{title} will take about {duration(left)}{whole}.")
-        elif spoke and now - spoke > SECONDS_BETWEEN_LINES and not shows_bar:
-            spoke = now
-            log.info(", ".join(filter(None, [f"{title}: {done}/{total}", f"{duration(left)} left", detail])))
+        def advance(detail: str = "") -> None:
+            nonlocal done
+            done += 1
+            estimate.step_ended(done, detail)
+            if update_bar:
+                update_bar(completed=done, detail=detail)
 
-    with bar if shows_bar else nullcontext():
         yield advance
+
+
+@contextmanager
+def _bar(title: str, total: int, done: int) -> Iterator[Callable[..., None]]:
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+    columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.fields[detail]}")
+    with Progress(TextColumn(title), *columns, console=_console(), transient=True, redirect_stdout=False) as bar:
+        yield partial(bar.update, bar.add_task(title, total=total, completed=done, detail=""))
+
+
+class _TimeEstimate:
+    """Logs how long the work will take: once, or if it `repeats`, also now and then."""
+
+    def __init__(self, title: str, total: int, followed_by: float, *, repeats: bool) -> None:
+        self.title, self.total, self.followed_by, self.repeats = title, total, followed_by, repeats
+        self._step_ends = deque[float](maxlen=TIMED_STEPS)
+        self._first_end: float | None = None
+        self._logged_at: float | None = None
+
+    def step_ended(self, done: int, detail: str) -> None:
+        now = time.monotonic()
+        self._step_ends.append(now)
+        if self._first_end is None:
+            self._first_end = now
+        # Only the later half counts: the first steps pay for what happens once, such as compiling kernels.
+        timed = (len(self._step_ends) - 1) // 2
+        if not timed:
+            return
+        left = (now - self._step_ends[-1 - timed]) / timed * (self.total - done)
+        if self._logged_at is None:
+            if now - self._first_end > SECONDS_TO_ESTIMATE:
+                self._logged_at = now
+                self._log_first(left)
+        elif self.repeats and now - self._logged_at > SECONDS_BETWEEN_LINES:
+            self._logged_at = now
+            line = f"{self.title}: {done}/{self.total}, {duration(left)} left"
+            log.info(f"{line}, {detail}" if detail else line)
+
+    def _log_first(self, left: float) -> None:
+        whole = left + self.followed_by
+        if whole > SECONDS_BETWEEN_LINES:
+            ending = f", and the whole job about {duration(whole)}" if self.followed_by else ""
+            log.info(f"{self.title} will take about {duration(left)}{ending}.")
