@@ -38,6 +38,16 @@ BUILT_IN = (
         ),
         teacher_name="dinov2-base",
     ),
+    dino_model(
+        "dformerpp-dino-large",
+        DinoShape(encoder="vit_large_patch14_dinov2", token_width=1024, layers=(11, 17, 23)),
+        PretrainedEncoder(
+            repository="timm/vit_large_patch14_dinov2.lvd142m",
+            revision="4741e1cafbf45415e77074bb0cb42dba76c8684a",
+            sha256="0424a5d1b515278cba3c6640ccbeaacc41de59d3a93df0dd5e494285eea2b355",
+        ),
+        teacher_name="dinov2-large",
+    ),
     conference_model("dformer-tiny", DFormerShape(widths=(32, 64, 128, 256), blocks=(3, 3, 5, 2))),
     conference_model("dformer-small", DFormerShape(widths=(64, 128, 256, 512), blocks=(2, 2, 4, 2))),
     conference_model("dformer-base", DFormerShape(widths=(64, 128, 256, 512), blocks=(3, 3, 12, 2))),
