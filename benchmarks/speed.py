@@ -33,13 +33,12 @@ def baseline_job(case: speed.Case, file: Path, compiled: bool = False) -> speed.
 
 def alone(case: speed.Case, file: Path | None) -> tuple[float, float]:
     """The seconds and the peak megabytes of the baseline, or without one of ours."""
-    job = (
-        baseline_job(case, file)
-        if file
-        else speed.training_step(case)
-        if case.training
-        else speed.prediction(case, case.segmenter())
-    )
+    if file:
+        job = baseline_job(case, file)
+    elif case.training:
+        job = speed.training_step(case)
+    else:
+        job = speed.prediction(case, case.segmenter())
     return speed.median_seconds([job], case.repeats)[0], speed.peak_megabytes(pick_device(case.device))
 
 

@@ -51,4 +51,5 @@ def watch(segmenter: dformerpp.Segmenter, frames: Iterator[Capture]) -> None:
 
 
 if __name__ == "__main__":
+    dformerpp.keep_freed_memory(192)
     watch(dformerpp.Segmenter(*sys.argv[1:2]), realsense_frames())

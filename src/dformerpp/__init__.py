@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 # Names are imported on first use, so that `dformerpp --help` does not wait for PyTorch.
 _HOMES = {

@@ -11,6 +11,7 @@ import filelock
 from dformerpp.errors import InputError
 
 LOCK = ".lock"
+PART_LOCKS = f"{LOCK}-" + "[0-9a-f]" * 16
 
 
 @contextmanager
@@ -24,7 +25,8 @@ def claimed(folder: Path, part: str | None = None) -> Iterator[None]:
     name = LOCK if part is None else f"{LOCK}-{hashlib.sha256(os.fsencode(part)).hexdigest()[:16]}"
     try:
         with _locked(folder / name):
-            for rival in folder.glob(f"{LOCK}-{'[0-9a-f]' * 16}" if part is None else LOCK):
+            # A claim on the whole folder conflicts with those on its parts, and the other way round.
+            for rival in folder.glob(PART_LOCKS if part is None else LOCK):
                 with _locked(rival):
                     pass
             yield

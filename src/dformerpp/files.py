@@ -21,7 +21,8 @@ def replacing(path: Path, *, shared: bool = False, synced: bool = True) -> Itera
     With `shared`, others may write the same path at the same time.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}{'.' + uuid.uuid4().hex if shared else ''}.partial")
+    unique = f".{uuid.uuid4().hex}" if shared else ""
+    partial = path.with_name(f".{path.name}{unique}.partial")
     try:
         with partial.open("wb") as file:
             yield file

@@ -1,5 +1,6 @@
 """Where this process stands among those that torchrun or SLURM's srun has started."""
 
+import math
 import os
 import re
 from dataclasses import dataclass
@@ -58,7 +59,7 @@ def _under_srun() -> Place | None:
         rank=int(os.environ["SLURM_PROCID"]),
         processes=processes,
         local_rank=int(os.environ["SLURM_LOCALID"]),
-        local_processes=-(-processes // int(os.environ["SLURM_STEP_NUM_NODES"])),
+        local_processes=math.ceil(processes / int(os.environ["SLURM_STEP_NUM_NODES"])),
         address=os.environ.get("MASTER_ADDR") or _first_host(os.environ.get("SLURM_STEP_NODELIST", "127.0.0.1")),
         port=int(os.environ.get("MASTER_PORT", own_port)),
     )

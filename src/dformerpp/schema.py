@@ -16,8 +16,9 @@ Size = tuple[int, int]
 """Height, then width."""
 
 SMALLEST_SIDE, LARGEST_SIDE = 32, 8192
-LARGEST_AREA, LARGEST_CROP = 4096 * 4096, 2048 * 2048
-"""In pixels: of any size, and of what a model trains on at once."""
+LARGEST_AREA = 4096 * 4096
+LARGEST_CROP = 2048 * 2048
+"""The most pixels that a model trains on at once."""
 LARGEST_YAML_BYTES = 4 << 20
 DEEPEST_YAML, MOST_YAML_VALUES = 20, 100_000
 LARGEST_JSON_BYTES = 2 << 30
@@ -88,7 +89,7 @@ class _TextLoader(yaml.BaseLoader):
         node = super().compose_node(parent, index)
         self._depth -= 1
         if isinstance(event, yaml.AliasEvent):
-            self._values += self._sizes.get(node, MOST_YAML_VALUES)  # without a size yet, it holds itself
+            self._values += self._sizes.get(node, MOST_YAML_VALUES)  # no size yet: it lies inside its own anchor
         else:
             self._values += 1
             self._sizes[node] = self._values - before
@@ -112,7 +113,8 @@ def read_yaml(path: Path) -> dict[str, Any]:
         text = yaml.reader.Reader(path.read_bytes()).buffer.rstrip("\0")
         # Typed or pasted text has tabs, non-breaking spaces and the fences of a Markdown block.
         text = re.sub(r"(?m)^```.*", "", text.replace("\xa0", " "))
-        values = yaml.load(text.replace("\t", min(re.findall(r"(?m)^( +)[^\s#]", text), default="  ")), _TextLoader)
+        smallest_indent = min(re.findall(r"(?m)^( +)[^\s#]", text), default="  ")
+        values = yaml.load(text.replace("\t", smallest_indent), _TextLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         quotes = " A value that starts with * or { needs quotes." if re.search(r": +[*{]", text) else ""

@@ -17,7 +17,7 @@ from dformerpp.weights.checksums import pack_tensors, read_tensors
 FOLDER = "DFORMERPP_CACHE"
 DEFAULT_GIGABYTES = 20
 DISK_RESERVE_BYTES = 2 << 30
-COUNTS_PER_FILL = 100
+RESERVATIONS_TO_FILL = 100
 
 
 def cache_folder() -> Path:
@@ -61,8 +61,8 @@ class TokenCache:
     def _make_room(self, needed: int) -> bool:
         with self._lock:
             if self._room < needed and not self.full:
-                # A little at a time, because other processes fill the same folder.
-                self._room = self._evict(max(needed, self.most_bytes // COUNTS_PER_FILL))
+                # Room is reserved a little at a time, because other processes fill the same folder.
+                self._room = self._evict(max(needed, self.most_bytes // RESERVATIONS_TO_FILL))
                 self.full = self._room < needed
             self._room -= needed
             return self._room >= 0

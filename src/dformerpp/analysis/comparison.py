@@ -34,7 +34,9 @@ def analyze_predictions(
     if not 1 <= limit <= MOST_FRAMES:
         raise InputError(f"The limit is {limit}. One picture takes from 1 to {MOST_FRAMES} frames.")
     loaded = [open_weights(each) for each in each_of(weights)]
-    data, _, names = [frames_to_score(dataset, each, split, None) for each in loaded][0]  # noqa: RUF015
+    data, _, names = frames_to_score(dataset, loaded[0], split, None)
+    for other in loaded[1:]:
+        frames_to_score(dataset, other, split, None)  # refuses weights that do not suit the dataset
     segmenters = {each.source: Segmenter(each, device) for each in loaded}
     rows, shown = [], []
     for name in evenly(names, limit):

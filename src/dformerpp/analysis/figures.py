@@ -69,7 +69,7 @@ def writes(name: str) -> Callable[[Callable[Arguments, Analysis]], Callable[Argu
 
 def _protect(picture: Path, numbers: Path) -> None:
     refuse_foreign([picture])
-    if picture.exists() and numbers.is_file():  # JSON has no comments, so the picture vouches for it
+    if picture.exists() and numbers.is_file():  # JSON has no comments, so the picture holds its checksum
         with Image.open(picture) as image:
             if image.info.get(NUMBERS) == checksum_of(numbers.read_bytes()):
                 return

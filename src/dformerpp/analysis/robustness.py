@@ -9,9 +9,9 @@ import cv2
 import numpy as np
 
 from dformerpp.analysis.figures import Analysis, SeveralWeights, each_of, panels, plain, save, writes
-from dformerpp.data.augmentation.sensor import holes
 from dformerpp.data.frames import Frame
 from dformerpp.data.readers.depth import Depth
+from dformerpp.data.sensor import holes
 from dformerpp.errors import InputError, unknown
 from dformerpp.evaluation.api import frames_to_score
 from dformerpp.evaluation.scoring import score

@@ -92,7 +92,8 @@ class Case(Schema):
         precision = self.precision if self.precision in ("int8", "fp16") else None
         calibration: StrPath | None = self.frames
         if precision == "int8" and not calibration:
-            render_dataset(calibration := folder / "scenes", {"train": RENDERED_CALIBRATION_FRAMES}, self.size)
+            calibration = folder / "scenes"
+            render_dataset(calibration, {"train": RENDERED_CALIBRATION_FRAMES}, self.size)
         options: dict[str, Any] = {"calibration": calibration} if precision == "int8" else {}
         return export(self.load(), out=folder, format=self.backend, size=self.size, precision=precision, **options).path
 
@@ -184,8 +185,19 @@ def measure(case: Case, exported: Path | None) -> Timing:
     error = error_against_fp32(case, segmenter)
     precision = segmenter.precision if case.precision == "auto" else case.precision
     name, mode = str(case.model or case.weights), "training" if case.training else "inference"
-    shown = name, mode, case.backend, precision, format_size(case.size), case.batch_size
-    return Timing(*shown, seconds, case.batch_size / seconds, peak, error, error <= TOLERANCES[precision])
+    return Timing(
+        name=name,
+        mode=mode,
+        backend=case.backend,
+        precision=precision,
+        size=format_size(case.size),
+        batch_size=case.batch_size,
+        seconds=seconds,
+        frames_per_second=case.batch_size / seconds,
+        peak_megabytes=peak,
+        error=error,
+        within_tolerance=error <= TOLERANCES[precision],
+    )
 
 
 def prediction(case: Case, segmenter: Segmenter) -> TimedCall:

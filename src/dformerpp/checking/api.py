@@ -82,7 +82,10 @@ def _frames_in_use(dataset: Dataset, findings: Findings) -> list[str]:
         files = [dataset.colour_files[name] for name in names]
         message = f"{first}.txt and {second}.txt both name {{files}}. Keep each frame in one list."
         # Some benchmarks validate on their test split. That trains on nothing that is scored.
-        (findings.fault if first == "train" else findings.warn)(message, files)
+        if first == "train":
+            findings.fault(message, files)
+        else:
+            findings.warn(message, files)
     if dataset.colour_files and not dataset.listed_for_training():
         findings.warn("No frame is left for training. List some in train.txt and in no other list.")
     used = {*dataset.listed_for_training(), *(name for names in dataset.splits.values() for name in names)}

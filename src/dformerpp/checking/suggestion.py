@@ -10,8 +10,7 @@ def suggest_description(survey: Survey) -> str:
     coloured = any(isinstance(value, str) for value in survey.label_values)
     pixels: dict[int | str, int] = {}
     for value, count in survey.label_values.most_common(MOST_LISTED_VALUES):
-        # Among colour masks, one that is all black or grey has been read as numbers.
-        key = (f'"#{value * 0x010101:06x}"' if isinstance(value, int) else f'"{value}"') if coloured else value
+        key = _quoted_colour(value) if coloured else value
         pixels[key] = pixels.get(key, 0) + count
     ignored = [USUAL_VOID] if USUAL_VOID in pixels and len(pixels) > 2 and USUAL_VOID - 1 not in pixels else []
     total = survey.label_values.total()
@@ -28,6 +27,12 @@ def suggest_description(survey: Survey) -> str:
     if len(survey.label_values) > MOST_LISTED_VALUES:
         lines.append("# These are only the commonest values. Were the masks saved as JPEG, or with smoothed edges?")
     return "\n".join(lines) + "\n"
+
+
+def _quoted_colour(value: int | str) -> str:
+    if isinstance(value, int):  # among colour masks, one that is all black or grey has been read as numbers
+        value = f"#{value:02x}{value:02x}{value:02x}"
+    return f'"{value}"'
 
 
 def _depth_unit(depth: DepthSummary) -> str:

@@ -56,7 +56,7 @@ def predict(
         precision=precision,
         overwrite=overwrite,
     )
-    say(f"Labelled {len(written)} frame{'s' * (len(written) > 1)}: {written[0] if len(written) == 1 else out}")
+    say(f"Labelled 1 frame: {written[0]}" if len(written) == 1 else f"Labelled {len(written)} frames: {out}")
 
 
 def evaluate(

@@ -87,7 +87,7 @@ def print_dataset_report(report: "DatasetReport", dataset: Path) -> None:
 def _describe_depth(depth: dict[str, Any]) -> str:
     parts = [f"{listing(depth['kinds'])} ({listing(depth['stored_types'])})"]
     if depth["typical"] is not None:
-        unit = " m" * (list(depth["kinds"]) == ["metric"])
+        unit = " m" if list(depth["kinds"]) == ["metric"] else ""
         parts.append(f"{depth['nearest']:.3g} to {depth['farthest']:.3g}{unit}, typically {depth['typical']:.3g}{unit}")
     parts.append(f"{depth['holes']:.1f}% holes, at most {depth['most_holes']:.1f}% in a frame")
     if offset := depth["offset"]:

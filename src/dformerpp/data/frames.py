@@ -78,14 +78,15 @@ def read_frame(
     """
     name = name_of(rgb, "colour")
     if depth is None and needs_depth:
-        read_colour(rgb, channel_order)  # a recording, say, has depth enough, and needs another message
+        read_colour(rgb, channel_order)  # first, because a file such as a recording should get the reader's message
         raise InputError(
             f"{name} has no depth, which the model needs. Pass the camera's depth image, or estimate it: "
             "with --estimate-depth, or `Segmenter(estimate_depth=True)`."
         )
-    depth_name, stored = (
-        ("", np.full((1, 1), np.nan)) if depth is None else (name_of(depth, "depth"), read_depth(depth))
-    )
+    if depth is None:
+        depth_name, stored = "", np.full((1, 1), np.nan)
+    else:
+        depth_name, stored = name_of(depth, "depth"), read_depth(depth)
     pixels, orientation = read_colour(rgb, channel_order)
     if pixels.shape[2] == 1 and pixels.itemsize > stored.itemsize:
         raise InputError(f"{name} is 16-bit grey and {depth_name} is 8-bit, so they seem swapped. Put colour first.")

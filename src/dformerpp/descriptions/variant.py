@@ -42,6 +42,10 @@ class Variant:
         return round(width * self.depth_width)
 
     @property
+    def has_released_attention(self) -> bool:
+        return self.changes().keys().isdisjoint({"window", "attention", "softmax"})
+
+    @property
     def uses_depth(self) -> bool:
         return self.inputs != "rgb"
 

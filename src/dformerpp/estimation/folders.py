@@ -93,13 +93,11 @@ def _list_photos(images: Path, out: Path) -> tuple[Path, list[str]]:
         return images.parent, [images.name]
     if not images.is_dir():
         raise InputError(f"{images} does not exist. Check the path.")
-    maps = (
-        out.resolve().relative_to(images.resolve()).as_posix()
-        if out.resolve().is_relative_to(images.resolve())
-        else ".."
-    )
-    photos = [path for path in walk(images, IMAGE_SUFFIXES) if not path.startswith(f"{maps}/")]
-    if not photos or maps == ".":
+    photos = list(walk(images, IMAGE_SUFFIXES))
+    if out.resolve().is_relative_to(images.resolve()):  # the maps are no photos
+        maps = out.resolve().relative_to(images.resolve()).as_posix()
+        photos = [path for path in photos if not path.startswith(f"{maps}/")]
+    if not photos or out.resolve() == images.resolve():
         raise InputError(f"{images} holds no photos, or is the folder to write to. Check the paths.")
     if twins := [stem for stem, count in Counter(path.rpartition(".")[0] for path in photos).items() if count > 1]:
         raise InputError(f"In {images}, several photos are called {listing(twins)}. Give each a name of its own.")

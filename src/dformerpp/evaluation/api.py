@@ -115,11 +115,14 @@ def _frames(dataset: Dataset, weights: WeightsInfo, split: str | None) -> tuple[
     split = split or ("test" if "test" in splits else None)
     if split in (None, "val", "train") and not dataset.listed_for_validation():
         candidates = dataset.listed_for_training()
-        held_out = set(dataset.among(candidates, weights.provenance.any_validated))
+        held_out = set(dataset.frames_matching(candidates, weights.provenance.any_validated))
         splits["val"] = [name for name in candidates if name in held_out] or splits.get("val", [])
         splits["train"] = [name for name in candidates if name not in held_out]
     split = split or ("val" if splits["val"] else "all")
-    if not (names := splits.get(split) or (split == "train" and dataset.listed_for_training())):
+    names = splits.get(split)
+    if not names and split == "train":
+        names = dataset.listed_for_training()
+    if not names:
         raise InputError(f"{dataset.root} has no {split} frames. List them in {split}.txt, or score the split `all`.")
     return split, names
 
@@ -152,7 +155,7 @@ class _Evaluation:
 def _write(folder: Path, scores: Scores, report: str) -> None:
     texts = {REPORT: report, CLASSES: "\ufeff" + scores.as_csv()}  # without the mark, Excel misreads accents
     checksums = {name: checksum_of(encoded(text)) for name, text in texts.items()}
-    for name in texts:  # an interruption then leaves no file that scores.json does not vouch for
+    for name in texts:  # first, so that an interruption leaves no file whose checksum is not the recorded one
         (folder / name).unlink(missing_ok=True)
     whole = scores.as_dict() | {"confusion": scores.confusion.tolist(), "checksums": checksums}
     for name, text in {SCORES: json.dumps(whole) + "\n", **texts}.items():

@@ -96,7 +96,9 @@ class Scores:
         table = csv.writer(text, lineterminator="\r\n")
         table.writerow(["value", "name", "iou", "pixels"])
         for row in self.as_dict()["per_class"]:
-            name = "'" * row["name"].startswith(FORMULA_STARTS) + row["name"]
+            name = row["name"]
+            if name.startswith(FORMULA_STARTS):
+                name = f"'{name}"  # or a spreadsheet would run it
             table.writerow([row["value"], name, "n/a" if row["iou"] is None else row["iou"], row["pixels"]])
         return text.getvalue()
 

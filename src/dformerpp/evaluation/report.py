@@ -45,10 +45,8 @@ def report_page(
     if scored:
         segmenter, dataset, scores = scored
         ranked = sorted((value, name) for name, value in scores.frame_accuracy.items() if not math.isnan(value))
-        best, worst = (
-            ranked[::-1][: min(EXAMPLES, (len(ranked) + 1) // 2)],
-            ranked[: min(EXAMPLES, len(ranked) // 2)],
-        )
+        middle = len(ranked) // 2
+        worst, best = ranked[:middle][:EXAMPLES], ranked[middle:][::-1][:EXAMPLES]
         page |= {
             "scores": scores.as_dict(),
             "protocol": PROTOCOLS[scores.protocol].summary,

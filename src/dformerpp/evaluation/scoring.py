@@ -59,9 +59,9 @@ def score(
             accuracy[name] = float(100 * counts.trace() / counts.sum()) if counts.any() else math.nan
             advance()
     notes.tell()
-    trained = dataset.among(mine, provenance.any_trained)
-    alike = set(dataset.among(mine, provenance.look_alikes)).difference(trained)
-    validated = dataset.among(mine, provenance.any_validated if split == "test" else ())
+    trained = dataset.frames_matching(mine, provenance.any_trained)
+    alike = set(dataset.frames_matching(mine, provenance.look_alikes)).difference(trained)
+    validated = dataset.frames_matching(mine, provenance.any_validated if split == "test" else ())
     leaks = np.array([len(trained), len(alike), len(validated)])
     if processes > 1:
         shares: list[Any] = [None] * processes

@@ -45,7 +45,7 @@ def probability_error(
 
 
 def _enlarged(frame: Frame, size: Size) -> Frame:
-    """OpenCV enlarges 8 bits in fixed point, which leaves a tenth of the pixels a level off. A graph does not."""
+    """Enlarges in floats, as a graph does. In 8 bits, OpenCV leaves a tenth of the pixels one level off."""
     if colour_interpolation(frame.size, size) != cv2.INTER_LINEAR:
         return frame
     return replace(

@@ -11,9 +11,15 @@ from dformerpp.errors import printable
 # It has far more alphabets than Pillow's own.
 USUAL_FONT = Path(__file__).with_name("font") / "DejaVuSans.ttf"
 SYSTEM_FOLDERS = (
-    *("/usr/share/fonts", "/usr/local/share/fonts", "~/.local/share/fonts", "~/.fonts"),
-    *("/System/Library/Fonts", "/Library/Fonts", "~/Library/Fonts"),
-    *("%WINDIR%/Fonts", "%LOCALAPPDATA%/Microsoft/Windows/Fonts"),
+    "/usr/share/fonts",
+    "/usr/local/share/fonts",
+    "~/.local/share/fonts",
+    "~/.fonts",
+    "/System/Library/Fonts",
+    "/Library/Fonts",
+    "~/Library/Fonts",
+    "%WINDIR%/Fonts",
+    "%LOCALAPPDATA%/Microsoft/Windows/Fonts",
 )
 NO_CHARACTER = "\U0010ffff"
 PROBE_PIXELS = 24
@@ -39,7 +45,8 @@ def _font_with(characters: frozenset[str]) -> Path | None:
 
 @cache
 def _system_fonts() -> list[Path]:
-    folders = (Path(os.path.expandvars(folder)).expanduser() for folder in SYSTEM_FOLDERS)
+    # Path.expanduser would raise for a user without a home, as in many containers.
+    folders = (Path(os.path.expanduser(os.path.expandvars(folder))) for folder in SYSTEM_FOLDERS)  # noqa: PTH111
     files = (
         file for folder in folders for file in folder.rglob("*") if file.suffix.lower() in (".ttf", ".otf", ".ttc")
     )

@@ -24,18 +24,18 @@ class AblatedAttention(nn.Module):
         super().__init__()
         heads, cells, self.variant = rgb_width // HEAD_WIDTH, variant.window**2, variant
         self.has_window, self.has_pool = variant.attention != "global", variant.attention != "local"
-        self.as_written = variant.softmax == "separate"
+        self.follows_paper_text = variant.softmax == "separate"
         self.streams = {"rgb": rgb_width} | ({"depth": depth_width} if depth_width else {})
         for stream, width in self.streams.items():
             self.add_module(f"{stream}_query", Linear(width, rgb_width))
-            if not self.as_written:
+            if not self.follows_paper_text:
                 self.add_module(f"{stream}_sharpener", Sharpener(heads))
             if self.has_pool:
                 self.add_module(f"{stream}_pooler", Pooler(width))
         self.key_value = JointLinear(rgb_width, depth_width, 2 * rgb_width)
         if self.has_window:
             self.window_bias = normal_parameter(heads, cells, std=0.0004)
-        if self.has_window and not self.as_written:
+        if self.has_window and not self.follows_paper_text:
             self.window_tokens = normal_parameter(heads, HEAD_WIDTH, cells, std=0.02)
             self.window_offset = nn.Parameter(torch.zeros(heads, cells))
         if self.has_pool:
@@ -43,20 +43,27 @@ class AblatedAttention(nn.Module):
 
     def forward(self, rgb: Tensor, depth: Tensor, geometry: Geometry) -> Tensor:
         inside = window_inside(rgb.shape[1], rgb.shape[2], rgb.device, self.variant.window)
-        keys_seen = inside.sum(0)[0, ..., None] * self.has_window + geometry.pooled_tokens * self.has_pool
+        neighbours = inside.sum(0)[0, ..., None]
+        keys_seen = neighbours if self.has_window else torch.zeros_like(neighbours)
+        if self.has_pool:
+            keys_seen = keys_seen + geometry.pooled_tokens
         inputs = dict(zip(self.streams, (rgb, depth), strict=False))
         queries = [split_heads(self._part(stream, "query")(tokens)) for stream, tokens in inputs.items()]
-        if self.as_written:
+        if self.follows_paper_text:
             query, extra = torch.stack(queries).sum(0) / math.sqrt(HEAD_WIDTH), None
         else:
-            pairs = zip(self.streams, queries, strict=True)
-            query = torch.stack([sharpen(q, self._part(s, "sharpener")(), keys_seen.log()) for s, q in pairs]).sum(0)
+            sharpened = [
+                sharpen(query, self._part(stream, "sharpener")(), keys_seen.log())
+                for stream, query in zip(self.streams, queries, strict=True)
+            ]
+            query = torch.stack(sharpened).sum(0)
             extra = window_extra(queries[0], self.window_tokens, self.window_offset) if self.has_window else None
 
         if self.has_window:
             key, value = self._keys_and_values(list(inputs.values()))
         if self.has_pool:
-            pooled = self._keys_and_values([self._part(s, "pooler")(tokens, geometry) for s, tokens in inputs.items()])
+            pooled_streams = [self._part(stream, "pooler")(tokens, geometry) for stream, tokens in inputs.items()]
+            pooled = self._keys_and_values(pooled_streams)
             bias = self.position_bias(geometry)
             if extra is not None:
                 return depth_guided_attention(query, key, value, *pooled, self.window_bias, extra, bias).flatten(-2)
@@ -73,4 +80,4 @@ class AblatedAttention(nn.Module):
 
     def _keys_and_values(self, streams: list[Tensor]) -> tuple[Tensor, Tensor]:
         key, value = split_heads(self.key_value(streams)[0]).chunk(2, -2)
-        return key if self.as_written else unit(key), value
+        return key if self.follows_paper_text else unit(key), value

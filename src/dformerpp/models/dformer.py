@@ -64,7 +64,7 @@ class ScaledUpdate(nn.Module):
         self.drop_path = drop_path
 
     def forward(self, tokens: Tensor, mixed: Tensor) -> Tensor:
-        drop_path = self.drop_path * self.training
+        drop_path = self.drop_path if self.training else 0
         tokens = add_branch(tokens, self.project_scale * self.project(mixed), drop_path)
         return add_branch(tokens, self.mlp_scale * self.mlp(tokens), drop_path)
 
@@ -85,12 +85,12 @@ class DFormerBlock(nn.Module):
         self.depth_update = ScaledUpdate(mixed_width, half, ratio, drop_path) if updates_depth else None
 
     def forward(self, rgb: Tensor, depth: Tensor) -> tuple[Tensor, Tensor]:
-        colour, shape = self.rgb_norm(rgb), self.depth_norm(depth)
-        guide = F.gelu(self.rgb_guide(colour))
-        context = [self.awareness(colour, shape, guide)] if self.awareness else []
-        mixed = torch.cat(
-            [self.rgb_gate(colour, guide), *context, self.depth_gate(colour, self.depth_guide(shape))], -1
-        )
+        normed_rgb, normed_depth = self.rgb_norm(rgb), self.depth_norm(depth)
+        guide = F.gelu(self.rgb_guide(normed_rgb))
+        context = [self.awareness(normed_rgb, normed_depth, guide)] if self.awareness else []
+        rgb_gated = self.rgb_gate(normed_rgb, guide)
+        depth_gated = self.depth_gate(normed_rgb, self.depth_guide(normed_depth))
+        mixed = torch.cat([rgb_gated, *context, depth_gated], -1)
         return self.rgb_update(rgb, mixed), self.depth_update(depth, mixed) if self.depth_update else depth
 
 

@@ -36,7 +36,7 @@ class Update(nn.Module):
         self.drop_path = drop_path
 
     def forward(self, tokens: Tensor, attended: Tensor) -> Tensor:
-        drop_path = self.drop_path * self.training
+        drop_path = self.drop_path if self.training else 0
         if self.project is not None:
             tokens = add_branch(tokens, self.project(attended), drop_path)
         return add_branch(tokens, self.mlp(tokens), drop_path)
@@ -58,18 +58,19 @@ class Block(nn.Module):
         """Without `fuses`, the streams do not meet: colour attends alone, and depth has only its MLP."""
         super().__init__()
         depth_width = variant.depth_channels(width)
-        widths = width, depth_width * fuses, bias_width
+        widths = width, depth_width if fuses else 0, bias_width
         self.rgb_norm = nn.LayerNorm(width, eps=1e-6)
         self.depth_norm = nn.LayerNorm(depth_width, eps=1e-6) if fuses else nn.Identity()
         self.attention: nn.Module
         if full_attention:
             self.attention = FullAttention(*widths)
-        elif fuses and not variant.changes().keys() & {"window", "attention", "softmax"}:
+        elif fuses and variant.has_released_attention:
             self.attention = DepthGuidedAttention(*widths)
         else:
             self.attention = AblatedAttention(*widths, variant)
         self.rgb_update = Update(width, width, mlp_ratio, drop_path)
-        self.depth_update = Update(width * fuses, depth_width, mlp_ratio, drop_path) if updates_depth else None
+        attended_width = width if fuses else 0
+        self.depth_update = Update(attended_width, depth_width, mlp_ratio, drop_path) if updates_depth else None
 
     def forward(self, rgb: Tensor, depth: Tensor, geometry: Geometry) -> tuple[Tensor, Tensor]:
         attended = self.attention(self.rgb_norm(rgb), self.depth_norm(depth), geometry)
@@ -101,13 +102,17 @@ class Stage(nn.Module):
         self, shape: EncoderShape, index: int, reference_size: Size, drop_paths: list[float], variant: Variant
     ) -> None:
         super().__init__()
-        width, last = shape.widths[index], index == len(STRIDES) - 1
-        depth_width, depth_ends = variant.depth_channels(width), last and variant.decoder == "rgb"
-        before = shape.widths[index - 1]
-        inputs = (before, variant.depth_channels(before)) if index else (3, variant.depth_stem_channels)
-        kernel, stride = (3, 2) if index else (7, 4)
-        self.rgb_embedding = Embedding(inputs[0], width, kernel, stride)
-        self.depth_embedding = Embedding(inputs[1], depth_width, kernel, stride)
+        width = shape.widths[index]
+        depth_width = variant.depth_channels(width)
+        last = index == len(STRIDES) - 1
+        depth_ends = last and variant.decoder == "rgb"  # nothing reads the depth stream after this stage
+        if index == 0:
+            self.rgb_embedding = Embedding(3, width, kernel=7, stride=4)
+            self.depth_embedding = Embedding(variant.depth_stem_channels, depth_width, kernel=7, stride=4)
+        else:
+            before = shape.widths[index - 1]
+            self.rgb_embedding = Embedding(before, width, kernel=3, stride=2)
+            self.depth_embedding = Embedding(variant.depth_channels(before), depth_width, kernel=3, stride=2)
         blocks = [
             Block(
                 width,
@@ -140,9 +145,9 @@ class Encoder(RGBDEncoder):
     ) -> None:
         super().__init__(variant)
         rates = torch.linspace(0, drop_path, sum(shape.blocks), device="cpu").split(shape.blocks)
-        self.widths = tuple(
-            width + variant.depth_channels(width) * (variant.decoder == "both") for width in shape.widths
-        )
+        self.widths = shape.widths
+        if variant.decoder == "both":
+            self.widths = tuple(width + variant.depth_channels(width) for width in shape.widths)
         self.stages = nn.ModuleList(
             Stage(shape, index, reference_size, each.tolist(), variant) for index, each in enumerate(rates)
         )

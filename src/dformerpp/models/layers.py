@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from dformerpp.ops import depthwise_gelu, linear, packed
 from dformerpp.ops.bands import band_length, join
 
-# Numbers an image. Up to this, a CPU gains nothing from bands, nor from computing the layer twice.
+# For a hidden layer of up to so many numbers an image, a CPU gains nothing from bands or from recomputing it.
 SMALL_HIDDEN_LAYER = 1_000_000
 
 
@@ -149,7 +149,7 @@ class Embedding(nn.Module):
         self.norm = nn.LayerNorm(outputs, eps=1e-5)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        # The blocks add to this. In 16 bits each sum would round, so it is float32, as autocast has it on a GPU.
+        # This starts the residual stream, whose sums would round in 16 bits. On a GPU, autocast keeps it in float32.
         return self.norm(float32_on_cpu(as_tokens(self.conv(as_image(tokens)))))
 
 
@@ -173,14 +173,12 @@ class FeedForward(nn.Module):
             return self._mix(tokens)
         _, rows, columns, _ = tokens.shape
         per_row = columns * self.expand.out_features
-        step = math.ceil(rows / math.ceil(rows / band_length(tokens, per_row)))
-        return join(
-            [
-                join([self._band(images, top, top + step) for top in range(0, rows, step)], 1)
-                for images in tokens.split(band_length(tokens, rows * per_row))
-            ],
-            0,
-        )
+        bands_an_image = math.ceil(rows / band_length(tokens, per_row))
+        step = math.ceil(rows / bands_an_image)
+        outputs = []
+        for images in tokens.split(band_length(tokens, rows * per_row)):
+            outputs.append(join([self._band(images, top, top + step) for top in range(0, rows, step)], 1))
+        return join(outputs, 0)
 
     def _band(self, tokens: Tensor, top: int, bottom: int) -> Tensor:
         above = min(top, 1)  # the convolution needs one more row on each side

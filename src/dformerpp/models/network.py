@@ -57,7 +57,7 @@ class SegmentationModel(nn.Module, ABC):
     def recompute_activations(self, enabled: bool = True) -> None:
         """Trades time for memory in training: blocks run again in the backward pass."""
         lists = [module for module in self.modules() if isinstance(module, BlockList)]
-        if enabled and not lists:  # running another's encoder twice would move its BatchNorm statistics twice
+        if enabled and not lists:  # running a foreign encoder twice would update its BatchNorm statistics twice
             raise InputError("checkpoint_activations is for dformerpp's own encoders. Raise `accumulate` instead.")
         for blocks in lists:
             blocks.recompute = enabled

@@ -42,7 +42,7 @@ class TwoBackbones(RGBDEncoder):
         self.rgb.train()
 
     def features(self, rgb: Tensor, depth: Tensor) -> list[Tensor]:
-        sums = [colour + shape for colour, shape in zip(self.rgb(rgb), self.depth(depth), strict=True)][-LEVELS:]
+        sums = [of_rgb + of_depth for of_rgb, of_depth in zip(self.rgb(rgb), self.depth(depth), strict=True)][-LEVELS:]
         return sums if self.channels_last else [as_tokens(image) for image in sums]
 
 

@@ -88,7 +88,8 @@ def write_dataset(
         (image.image for image in images.values() if absolute(image.image) not in matched),
     )
     images = {name: image for name, image in images.items() if absolute(image.image) not in altered}
-    (findings.warn if images else findings.fault)(
+    report = findings.warn if images else findings.fault
+    report(
         "Left out {files}: the edges do not show it to be the very frame of its depth, and Roboflow's flipped and "
         "cropped copies are not. Export without augmentation, and with depth that is aligned to the colour.",
         sorted(altered),
@@ -104,7 +105,8 @@ def write_dataset(
         size = read_frame(colour, depth_files[name], depth_unit=depth_unit).size
         if image.size not in (None, size):
             _check_turned(image, colour, size)
-        image.paint(labels := np.full(size, BACKGROUND, dtype))
+        labels = np.full(size, BACKGROUND, dtype)
+        image.paint(labels)
         writer.save("Label", name, labels)
         # Copies, because a recorder that writes the same file names again would change a link's content.
         writer.copy("Depth", name, depth_files[name])
@@ -113,15 +115,25 @@ def write_dataset(
 
     writer.begin([*depth_files.values(), *(image.image for image in images.values())], resume=False)
     writer.convert(list(images), write, lambda name: (images[name].image, images[name].source, depth_files[name]))
-    classes = {} if ignore_unlabelled else {BACKGROUND: "background"}
-    ignored = [BACKGROUND] * ignore_unlabelled + [annotations.ignored] * (annotations.ignored is not None)
-    description = {"depth_unit": depth_unit, "ignore": ignored, "classes": classes | annotations.classes}
     splits: dict[str, list[str]] = {}
     for name, image in images.items():
         if image.split:
             splits.setdefault(image.split, []).append(name)
-    writer.finish({key: value for key, value in description.items() if value}, splits)
+    writer.finish(_description(annotations, depth_unit, ignore_unlabelled), splits)
     log.info(f"Pixels that no region covers are {'ignored' if ignore_unlabelled else 'the class background'}.")
+
+
+def _description(annotations: Annotations, depth_unit: DepthUnit | None, ignore_unlabelled: bool) -> dict[str, Any]:
+    """The content of dataset.yaml."""
+    classes, ignored = annotations.classes, []
+    if ignore_unlabelled:
+        ignored.append(BACKGROUND)
+    else:
+        classes = {BACKGROUND: "background"} | classes
+    if annotations.ignored is not None:
+        ignored.append(annotations.ignored)
+    description = {"depth_unit": depth_unit, "ignore": ignored, "classes": classes}
+    return {key: value for key, value in description.items() if value}
 
 
 def _check_turned(image: AnnotatedImage, colour: Path, upright: Size) -> None:

@@ -61,7 +61,8 @@ def read_coco(source: Path, depth: DepthTree) -> Annotations:
                     size = (int(entry["height"]), int(entry["width"])) if entry.get("height") else None
                     paint = partial(_paint, file, regions[entry["id"]], size=size)
                     images.append(AnnotatedImage(file, image, size, paint, split=split, drawn_upright=upright))
-                    empty += [image] * (not regions[entry["id"]])
+                    if not regions[entry["id"]]:
+                        empty.append(image)
     findings.warn("Nothing is annotated in {files}. If that is not meant, remove those frames.", empty)
     findings.require_none()
     return Annotations(images, {value: name for name, value in values.items() if value != BACKGROUND})
@@ -154,7 +155,7 @@ def _run_lengths(segmentation: Any, height: int, width: int, scale: np.ndarray) 
         if list(segmentation["size"]) != [height, width]:
             raise ValueError(f"a mask has the size {segmentation['size']}, and its image {[height, width]}")
         counts = segmentation["counts"]
-        counts = _unpacked(counts) if isinstance(counts, str) else counts
+        counts = _decompress_runs(counts) if isinstance(counts, str) else counts
         # The library would fill the rest of a short mask with whatever its memory held.
         if sum(counts) != height * width or min(counts) < 0:
             raise ValueError("the runs of a mask do not add up to its size")
@@ -168,8 +169,12 @@ def _run_lengths(segmentation: Any, height: int, width: int, scale: np.ndarray) 
     return pycocotools.mask.merge(pycocotools.mask.frPyObjects(areas, height, width))
 
 
-def _unpacked(text: str) -> list[int]:
-    """Signed numbers of five bits a character, least first. From the fourth, each adds to the one before the last."""
+def _decompress_runs(text: str) -> list[int]:
+    """Decodes COCO's compressed run lengths.
+
+    Each is a signed number, written five bits to a character, lowest bits first. From the fourth run on, the number
+    is the difference from the run two places before.
+    """
     runs: list[int] = []
     number = shift = 0
     for code in text.encode():

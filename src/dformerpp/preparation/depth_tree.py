@@ -44,7 +44,8 @@ class DepthTree:
         root = given or role_folder(source, "Depth") or role_folder(source.resolve().parent, "Depth")
         if root and absolute(root) != source:
             return cls(root, [root], _without_other_roles(find_files(root, NUMBER_SUFFIXES)), source)
-        layout = find_layout(source, ["RGB", "Depth"], findings := Findings())
+        findings = Findings()
+        layout = find_layout(source, ["RGB", "Depth"], findings)
         if "Depth" in layout.files:
             findings.require_none()
             return cls(source, layout.folders.get("Depth", []), layout.files["Depth"], source)
@@ -63,30 +64,36 @@ class DepthTree:
         for name, file in self.files.items():
             *folders, stem = name.split("/")
             scenes[_scene(folders)][stem] = file
-        divided = {scene[:length] for scene in scenes for length in range(len(scene))}
-        own_scene = cache(self._own_scene)
-
-        # Each image looks in one scene only: that of the longest end of its folders. None stands for any.
-        seekers: dict[Scene | None, dict[Path, bool]] = defaultdict(dict)
-        for image in dict.fromkeys([*images, *self._unannotated(images)]):
-            own, whole = own_scene(image.parent), _scene(image.parent.parts)
-            found = next((whole[start:] for start in range(len(whole) + 1) if whole[start:] in scenes), None)
-            if found is None and not own:
-                seekers[None][image] = False
-            # Where the depth is divided into scenes, what lies above them belongs to none.
-            elif found is not None and (len(found) >= len(own) or found not in divided):
-                seekers[found][image] = len(found) >= len(own)
-
         anywhere = {} if self._has_other_scenes(scenes) else _by_unique_stem(scenes)
+
         claims: dict[Path, dict[Path, bool]] = defaultdict(dict)
-        for scene, seeking in seekers.items():
-            paired = _paired(
-                {normal_name(image.stem) for image in seeking}, anywhere if scene is None else scenes[scene]
-            )
+        for scene, seeking in self._images_by_scene([*images, *self._unannotated(images)], scenes).items():
+            candidates = anywhere if scene is None else scenes[scene]
+            paired = _paired({normal_name(image.stem) for image in seeking}, candidates)
             for image, is_its_scene in seeking.items():
                 if depth := paired.get(normal_name(image.stem)):
                     claims[depth][image] = is_its_scene
         return {image: depth for depth, rivals in claims.items() for image in _owners(rivals, images)}
+
+    def _images_by_scene(
+        self, images: Iterable[Path], scenes: Collection[Scene]
+    ) -> dict[Scene | None, dict[Path, bool]]:
+        """The one scene of depth in which each image may look, and whether that is the image's very own.
+
+        It is the scene that matches the longest end of the image's folders. None stands for any scene.
+        """
+        with_subscenes = {scene[:length] for scene in scenes for length in range(len(scene))}
+        own_scene = cache(self._own_scene)
+        by_scene: dict[Scene | None, dict[Path, bool]] = defaultdict(dict)
+        for image in dict.fromkeys(images):
+            own, whole = own_scene(image.parent), _scene(image.parent.parts)
+            found = next((whole[start:] for start in range(len(whole) + 1) if whole[start:] in scenes), None)
+            if found is None and not own:
+                by_scene[None][image] = False
+            # Where the depth is divided into scenes, what lies above them belongs to none.
+            elif found is not None and (len(found) >= len(own) or found not in with_subscenes):
+                by_scene[found][image] = len(found) >= len(own)
+        return by_scene
 
     def _colour_root(self, folder: Path) -> Path | None:
         """The nearest folder called `rgb` or the like, if it is of the same recording as the depth."""

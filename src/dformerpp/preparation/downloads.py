@@ -22,10 +22,13 @@ class ComputedImage:
     def __init__(self, make: Callable[..., np.ndarray], *arguments: Any) -> None:
         self.make, self.arguments = make, arguments
 
+    def files(self) -> list[Path]:
+        return [argument for argument in self.arguments if isinstance(argument, Path)]
+
 
 @dataclass(frozen=True)
 class SourceFrame:
-    """Each part is a file to link, or is made."""
+    """Each part is a file to link, or an image to compute."""
 
     name: str
     split: str
@@ -34,19 +37,14 @@ class SourceFrame:
     label: Path | ComputedImage
 
     def parts(self) -> dict[str, Path | ComputedImage]:
-        return {
-            role: part
-            for role, part in zip(("RGB", "Depth", "Label"), (self.rgb, self.depth, self.label), strict=True)
-            if part
-        }
+        parts = {"RGB": self.rgb, "Depth": self.depth, "Label": self.label}
+        return {role: part for role, part in parts.items() if part}
 
     def files(self) -> list[Path]:
-        needed = (
-            each
-            for part in self.parts().values()
-            for each in (part.arguments if isinstance(part, ComputedImage) else [part])
-        )
-        return [path for path in needed if isinstance(path, Path)]
+        files = []
+        for part in self.parts().values():
+            files += [part] if isinstance(part, Path) else part.files()
+        return files
 
 
 @dataclass(frozen=True)
@@ -118,7 +116,7 @@ def write_benchmark(benchmark: Benchmark, writer: DatasetWriter, *, skip_missing
             if isinstance(part, Path):
                 writer.link(role, frame.name, part)
             elif not writer.has(role, frame.name):
-                with reporting_bad_download(*(path for path in part.arguments if isinstance(path, Path))):
+                with reporting_bad_download(*part.files()):
                     pixels = part.make(*part.arguments)
                 writer.save(role, frame.name, pixels)
 

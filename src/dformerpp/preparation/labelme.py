@@ -45,7 +45,8 @@ def read_labelme(source: Path, depth: DepthTree) -> Annotations:
                 if not isinstance(stored := read_annotation(file), dict) or not {"shapes", "imagePath"} & stored.keys():
                     continue  # say, the camera's calibration
                 shapes = [shape for shape in stored["shapes"] if _kind(shape) in AREAS]
-                without_area += [file] * (len(shapes) < len(stored["shapes"]))
+                if len(shapes) < len(stored["shapes"]):
+                    without_area.append(file)
                 spellings.update(class_name(shape["label"]) for shape in shapes)
                 images.append(_image(file, stored, values))
         except InputError as error:
@@ -67,7 +68,8 @@ def read_labelme(source: Path, depth: DepthTree) -> Annotations:
     keys = sorted(names.keys() - {*BACKGROUND_NAMES, IGNORED_NAME}, key=natural_order)
     ignored = (255 if len(keys) < 255 else 65535) if IGNORED_NAME in names else None
     values |= dict.fromkeys(BACKGROUND_NAMES, BACKGROUND) | {key: value for value, key in enumerate(keys, 1)}
-    values |= {IGNORED_NAME: ignored} if ignored else {}
+    if ignored:
+        values[IGNORED_NAME] = ignored
     return Annotations(images, {values[key]: names[key] for key in keys}, ignored)
 
 
@@ -88,7 +90,7 @@ def _image(file: Path, stored: Mapping[str, Any], values: Mapping[str, int]) -> 
 
 
 def _image_file(file: Path, named: PureWindowsPath) -> Path | None:
-    """What imagePath names. But a pair of files is often moved or renamed together, and then it is the twin."""
+    """The image that imagePath names or, where both files were moved or renamed, the one with the file's own name."""
 
     def first(*places: Path) -> Path | None:
         return next((place for place in places if place.suffix.lower() in IMAGE_SUFFIXES and place.is_file()), None)

@@ -47,7 +47,7 @@ def choose_frames(dataset: Dataset, holdout: float, ancestors: Sequence[Weights 
     held = set(val)
     train = _without_copies(dataset, [name for name in names if name not in held], val, groups.twins)
 
-    # In a list, the neighbours of a training frame are the user's choice, and only its twins are suspect.
+    # A user who lists validation frames may mean to take neighbours of training frames, so only twins count then.
     look_alikes = _twins(dataset, val, train, groups) if listed else sharing_a_group(val, train, groups.clips)
     if look_alikes:
         log.warning(
@@ -68,8 +68,8 @@ def _held_out(
     dataset: Dataset, names: list[str], share: float, survey: Survey, groups: Groups, inherited: Sequence[Provenance]
 ) -> list[str]:
     """What earlier runs held out stays held out, and what they trained on cannot be."""
-    trained = set(dataset.among(names, (each for earlier in inherited for each in earlier.any_trained)))
-    validated = dataset.among(names, (each for earlier in inherited for each in earlier.any_validated))
+    trained = set(dataset.frames_matching(names, (each for earlier in inherited for each in earlier.any_trained)))
+    validated = dataset.frames_matching(names, (each for earlier in inherited for each in earlier.any_validated))
     kept = [name for name in validated if name not in trained]
     return hold_out(
         {name: survey.class_pixels.get(name, np.ones(1)) for name in names},
@@ -94,7 +94,10 @@ def _without_copies(dataset: Dataset, names: list[str], scored: Collection[str],
 
 
 def _copies(dataset: Dataset, names: Sequence[str], others: Collection[str], twins: Grouping) -> set[str]:
-    """Those of `names` with the pixels of one of the `others`, or its look, depth and labels, as a new JPEG has."""
+    """Those of `names` that are copies of one of the `others`.
+
+    A copy has the same pixels or, as after saving a JPEG again, looks alike and has the same depth and labels.
+    """
     names, others = sharing_a_group(names, others, twins), sharing_a_group(others, names, twins)
 
     def marks(name: str) -> set[object]:
@@ -128,7 +131,7 @@ def _provenance(
         validated_pixels=tuple(pixels for _, pixels in validated),
         look_alikes=tuple(sorted(alike.union(*(earlier.look_alikes for earlier in inherited)))),
     )
-    if seen := len(dataset.among(val, provenance.any_trained)):
+    if seen := len(dataset.frames_matching(val, provenance.any_trained)):
         log.warning(
             f"Validation scores will be too high: this run, its --init or its teacher trains on {seen} of those frames."
         )

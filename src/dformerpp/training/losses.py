@@ -38,6 +38,8 @@ def segmentation_loss(
         total = resized_cross_entropy(logits, labels, IGNORED, weight=class_weights, label_smoothing=smoothing)
     if not coarse and not dice:
         return total
+
+    # Both other terms are means over each image's cells, weighted by the image's number of labelled pixels.
     sampled = F.interpolate(labels[:, None].float(), logits.shape[2:], mode="nearest-exact").flatten(1).long()
     labelled, truth = (sampled != IGNORED).float(), sampled.clamp_min(0)
     pixels = (labels != IGNORED).sum((1, 2))

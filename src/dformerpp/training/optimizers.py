@@ -39,13 +39,14 @@ def create_optimizer(model: nn.Module, settings: Settings) -> torch.optim.AdamW:
             share = settings.encoder_lr if name.startswith("encoder.") else 1.0
             # An encoder that is tuned gently stays with the optimiser that pretrained it.
             muon = settings.optimizer == "muon" and is_weight and share == 1 and _is_hidden_matrix(name, parameter)
-            members[settings.weight_decay * is_weight, share, muon].append(parameter)
+            decay = settings.weight_decay if is_weight else 0.0
+            members[decay, share, muon].append(parameter)
     groups = [
         {"params": group, "weight_decay": decay, "lr_share": share, "muon": muon}
         for (decay, share, muon), group in members.items()
     ]
     # Fabric cannot clip the scaled gradients of fp16 under a fused optimiser.
-    return MuonAdamW(groups, fused=settings.precision != "fp16" or None)
+    return MuonAdamW(groups, fused=None if settings.precision == "fp16" else True)
 
 
 def _is_hidden_matrix(name: str, weight: Tensor) -> bool:
@@ -62,10 +63,10 @@ class MuonAdamW(torch.optim.AdamW):
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         for group in self.param_groups:
-            for parameter in group["params"] if group["muon"] else ():
-                if parameter.grad is not None:
+            for parameter in group["params"]:
+                if group["muon"] and parameter.grad is not None:
                     self._muon_step(parameter, parameter.grad, group["lr"], group["weight_decay"])
-                    parameter.grad = None  # so that AdamW passes it by
+                    parameter.grad = None  # so that AdamW skips it
         return super().step(closure)
 
     def _muon_step(self, parameter: Tensor, grad: Tensor, lr: float, weight_decay: float) -> None:

@@ -14,11 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dformerpp.console import log, progress
-from dformerpp.data.augmentation.sensor import degraded
 from dformerpp.data.augmentation.views import View, jittered
 from dformerpp.data.datasets.dataset import Dataset
 from dformerpp.data.frames import Frame, fitted
 from dformerpp.data.readers.labels import IGNORED
+from dformerpp.data.sensor import degraded
 from dformerpp.devices import CPU, one_thread_a_frame
 from dformerpp.inference.runtimes.pytorch.inputs import encode_frame
 from dformerpp.inference.runtimes.pytorch.runtime import TorchRuntime
@@ -145,12 +145,13 @@ class WithTokens(SampleSource):
 
     def fill(self, positions: Iterable[int], rank: int, processes: int, training_seconds: float) -> None:
         """Encodes each view that `positions` will need, so that the steps then all take the same time."""
-        firsts = list({self.samples.view_at(position): position for position in positions}.values())[rank::processes]
+        position_of_view = {self.samples.view_at(position): position for position in positions}
+        mine = list(position_of_view.values())[rank::processes]
         with (
             one_thread_a_frame(CPU) as threads,
-            progress("Encoding views", len(firsts), followed_by=training_seconds) as advance,
+            progress("Encoding views", len(mine), followed_by=training_seconds) as advance,
         ):
-            for encoding in read_ahead(lambda n: self.runtime.tokens(self.samples.colour(n)[None]), firsts, threads):
+            for encoding in read_ahead(lambda n: self.runtime.tokens(self.samples.colour(n)[None]), mine, threads):
                 encoding.result()
                 if self.runtime.cache and self.runtime.cache.full:
                     log.warning("The token cache is full, so the other views are encoded each time. Raise cache_gb.")

@@ -120,10 +120,11 @@ def read_checkpoint(path: Path, given: Mapping[str, Any] | None = None) -> Weigh
     if config.labels and len(config.labels.names) != count:
         raise InputError(f"{path} has {count} classes, but {len(config.labels.names)} were given. Give all of them.")
     if count in ASSUMPTIONS and len(given or {}) < 4:
+        values_note = f", labels 1 to {count}" if count and not given else ""
         log.info(
             f"{path} is the authors' {model} with {count or 'no'} classes, so it is taken to come from {origin}: "
             f"reference size {format_size(config.reference_size)}, {config.preprocessing.channel_order.upper()}, "
-            f"{config.preprocessing.depth_encoding} depth{f', labels 1 to {count}' if count and not given else ''}."
+            f"{config.preprocessing.depth_encoding} depth{values_note}."
         )
     return Weights(str(path), config, tensors)
 

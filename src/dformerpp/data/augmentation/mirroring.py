@@ -30,7 +30,7 @@ def mirrored_numbers(names: Sequence[str]) -> tuple[int, ...] | None:
     numbers = {each: number for number, each in enumerate(words)}
     mirrored = list(range(len(names)))
     for each, number in numbers.items():
-        if len(each) > 1 or each[:1] not in (("l",), ("r",)):  # alone, those two are letters
+        if each not in (("l",), ("r",)):  # alone, those two are letters
             mirrored[number] = numbers.get(tuple(_OPPOSITES.get(word, word) for word in each), number)
     return None if mirrored == list(range(len(names))) else tuple(mirrored)
 

@@ -45,12 +45,12 @@ def centre_crop(pair: Pair, size: Size) -> Pair:
 def _cut(pair: Pair, box: tuple[float, float, float, float], size: Size, resample: Image.Resampling) -> Pair:
     """`box` is in shares of the image, so that it fits depth of any shape."""
     left, top, right, bottom = box
-    colour, depth = (
-        image.resize(size[::-1], resample, (left * width, top * height, right * width, bottom * height))
-        for image in pair
-        for width, height in [image.size]
-    )
-    return colour, depth
+
+    def cut(image: Image.Image) -> Image.Image:
+        width, height = image.size
+        return image.resize(size[::-1], resample, (left * width, top * height, right * width, bottom * height))
+
+    return cut(pair[0]), cut(pair[1])
 
 
 def _random_box(
@@ -74,9 +74,12 @@ def rand_augment(pair: Pair, magnitude: float, rng: np.random.Generator) -> Pair
     """timm's RandAugment with its `increasing` operations. A magnitude of zero turns it off."""
     from timm.data import auto_augment  # takes seconds
 
+    if not magnitude:
+        return pair
     colour, depth = pair
     names = auto_augment.rand_augment_choices("", increasing=True)
-    for name in (names[rng.integers(len(names))] for _ in range(OPERATIONS if magnitude else 0)):
+    for _ in range(OPERATIONS):
+        name = names[rng.integers(len(names))]
         if rng.random() >= OPERATION_PROBABILITY:
             continue
         level = min(max(rng.normal(magnitude, MAGNITUDE_DEVIATION), 0), 10)

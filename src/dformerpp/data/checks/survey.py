@@ -128,7 +128,8 @@ class Survey:
             reading.frame = reading.attempt(lambda: read(labels=labels)) or reading.attempt(read)
         if not reading.frame:  # reading stops at a frame's first fault, and there may be more
             reading.attempt(lambda: read_colour(colour))
-            reading.attempt(lambda: depth and read_depth(depth))
+            if depth:
+                reading.attempt(lambda: read_depth(depth))
         elif not reading.errors:
             reading.picture_digest = dataset.likeness(name, reading.frame.rgb).digest
             dataset.hash_files(name)
@@ -240,7 +241,10 @@ class Survey:
         for names in self._copies.values():
             if len(names) > 1:
                 homes = [split for split, members in splits.items() if members.intersection(names)]
-                (across if len(homes) > 1 else within).append(names)
+                if len(homes) > 1:
+                    across.append(names)
+                else:
+                    within.append(names)
         for groups, message in (
             (across, "The same picture is in two splits: {}. Keep it in one, or scores may flatter."),
             (within, "The same picture stands more than once: {}. Remove the copies, unless they are meant."),

@@ -125,7 +125,9 @@ class Dataset:
         prefix = "".join(f"{part}/" for part in home.relative_to(self.root).parts)
         spellings = {name.removeprefix(prefix): name for name in self.colour_files}
         # A list may give the colour file's whole path, of which the frame's name leaves parts out.
-        spellings |= {file.relative_to(self.root).with_suffix("").as_posix(): name for name, file in self._inside()}
+        spellings |= {
+            file.relative_to(self.root).with_suffix("").as_posix(): name for name, file in self._files_under_root()
+        }
         spellings |= {name: name for name in self.colour_files}
         for split in SPLITS:
             if self.colour_files and (listed := lists.get(f"{split}.txt")):
@@ -144,9 +146,9 @@ class Dataset:
             if split in self.splits or split in in_folders
         }
 
-    def _inside(self) -> Iterable[tuple[str, Path]]:
+    def _files_under_root(self) -> Iterable[tuple[str, Path]]:
         if len(self.layout.folders.get("RGB", [])) == 1 and self.layout.folders["RGB"][0].parent == self.root:
-            return ()  # here the name is the end of the path
+            return ()  # with one colour folder at the top, a frame's name already ends its path
         return ((name, file) for name, file in self.colour_files.items() if file.is_relative_to(self.root))
 
     def overlaps(self) -> dict[tuple[str, str], list[str]]:
@@ -183,7 +185,8 @@ class Dataset:
                 )
 
     def require_files(self, names: Sequence[str]) -> None:
-        self.note_missing_files(names, findings := Findings())
+        findings = Findings()
+        self.note_missing_files(names, findings)
         findings.require_none()
 
     def read(self, name: str) -> Frame:
@@ -204,15 +207,15 @@ class Dataset:
         return self._likenesses[name]
 
     def fingerprints(self, name: str, rgb: np.ndarray | None = None) -> tuple[str, str]:
-        """Either identifies a frame, under any name and in any dataset: that of its colour file, or of its pixels.
+        """The hashes of a frame's colour file and of its pixels. Either finds it again under any name.
 
-        The file's is what earlier weights hold, and is the same where two JPEG decoders round differently.
+        The file's is all that formats 1 and 2 hold, and stays the same where two JPEG decoders round differently.
         """
         if name not in self._file_digests:
             self._file_digests[name] = hashlib.sha256(self.colour_files[name].read_bytes()).hexdigest()[:16]
         return self._file_digests[name], self.likeness(name, rgb).digest
 
-    def among(self, names: Sequence[str], fingerprints: Iterable[str]) -> list[str]:
+    def frames_matching(self, names: Sequence[str], fingerprints: Iterable[str]) -> list[str]:
         """Those of `names` that have one of the `fingerprints`."""
         if not (known := set(fingerprints)):
             return []

@@ -10,12 +10,14 @@ import cv2
 import numpy as np
 
 THUMBNAIL = (16, 12)
-# Correlations of thumbnails. Different rooms and roads stay under the first, though one table with other things on it
-# may not. A camera that moves by a twentieth of the frame mostly stays over the second.
-TWINS, NEIGHBOURS = 0.9, 0.6
-NEIGHBOUR_REACH = 2
+# Frames whose thumbnails correlate more than this are twins. Different rooms and roads stay below it, though one
+# table with other things on it may not.
+TWINS = 0.9
+# Frames up to NEIGHBOUR_REACH apart are of one clip if they correlate more than this, as they mostly do while the
+# camera moves by a twentieth of the frame.
+NEIGHBOURS, NEIGHBOUR_REACH = 0.6, 2
+# A new take starts where a frame changes by so many times the usual amount.
 SUDDEN_CHANGE = 3
-"""Times the usual change from one frame to the next."""
 # Twins are sought among so many following frames, so that time grows no faster than the dataset.
 BLOCK, TWIN_REACH = 1024, 8192
 FEWEST_NAMED_CLIPS = 3
@@ -40,7 +42,7 @@ class Likeness:
 
 @dataclass(frozen=True)
 class Groups:
-    """Ways to group frames, of which the first three are ever wider."""
+    """Four ways to group frames. Each of the first three joins the groups of the one before."""
 
     twins: Grouping
     clips: Grouping
@@ -53,7 +55,7 @@ class Groups:
     @classmethod
     def of(cls, frames: Mapping[str, Likeness]) -> "Groups":
         """`frames` are in the order in which they were recorded."""
-        names, groups, takes = list(frames), _Groups(len(frames)), _Groups(len(frames))
+        names, groups, takes = list(frames), _UnionFind(len(frames)), _UnionFind(len(frames))
         thumbnails = np.array([likeness.thumbnail for likeness in frames.values()])
         groups.join_equal([likeness.digest for likeness in frames.values()])
         groups.join_twins(thumbnails)
@@ -71,7 +73,7 @@ class Groups:
 
 def _clip_names(names: Sequence[str]) -> list[str] | None:
     folders, prefixes = [name.rpartition("/")[0] for name in names], [re.sub(r"\d+\D*$", "", name) for name in names]
-    # Two are more likely day and night, or two cameras.
+    # Only two folders or prefixes are more likely day and night, or two cameras, than two clips.
     return next((keys for keys in (folders, prefixes) if len(set(keys)) >= FEWEST_NAMED_CLIPS), None)
 
 
@@ -104,7 +106,7 @@ def _alike_neighbours(thumbnails: np.ndarray) -> Iterator[tuple[int, int]]:
         yield from ((first, first + gap) for first in np.flatnonzero(correlations > NEIGHBOURS).tolist())
 
 
-class _Groups:
+class _UnionFind:
     """A union-find forest over the frames' positions."""
 
     def __init__(self, count: int) -> None:

@@ -64,8 +64,10 @@ class PhotoFolders:
         self, root: Path, depth_root: Path | None, depth_unit: DepthUnit | None, holdout: float, *, with_depth: bool
     ) -> None:
         """`holdout` is the share of each class to validate on, where there is no val/."""
-        self.root, self._no_class = root, depth_root and depth_root.resolve()
-        self.depth_root, self._without_depth = depth_root if with_depth else None, list[str]()
+        self.root = root
+        self.depth_root = depth_root if with_depth else None
+        self._depth_folder = depth_root and depth_root.resolve()  # which is no class, even where it lies among them
+        self._without_depth: list[str] = []
         ours = bool(depth_root and estimated.estimator_of(depth_root))
         unit = estimated.UNIT if ours else depth_unit or "relative"
         self.train, self.val = (Photos(root, self.depth_root, unit, ours) for _ in range(2))
@@ -75,20 +77,25 @@ class PhotoFolders:
         self.classes = self._folders(train)
         if len(self.classes) < 2:
             raise InputError(f"{root / train} needs a folder of photos for each class, and two classes or more.")
-        if val and not set() < {*self._folders(val)} <= {*self.classes}:
+        val_classes = set(self._folders(val)) if val else set()
+        if val and not (val_classes and val_classes.issubset(self.classes)):
             raise InputError(f"{root / val} needs its photos in class folders that {root / train} has too. Sort them.")
         for number, name in enumerate(self.classes):
             pairs = list(self._pairs(f"{train}{name}/"))
             kept = len(pairs) if val else len(pairs) - int(holdout * len(pairs) + 0.5)
             for position, paths in enumerate(pairs):
-                (self.train if position < max(kept, 1) else self.val).add(*paths, number)
-            for paths in self._pairs(f"{val}{name}/") if val else ():
-                self.val.add(*paths, number)
-        self._judge()
+                split = self.train if position < max(kept, 1) else self.val
+                split.add(*paths, number)
+            if val:
+                for paths in self._pairs(f"{val}{name}/"):
+                    self.val.add(*paths, number)
+        self._check_missing_depth()
 
     def _folders(self, inside: str) -> list[str]:
         return [
-            name for name in subfolders(self.root / inside) if (self.root / inside / name).resolve() != self._no_class
+            name
+            for name in subfolders(self.root / inside)
+            if (self.root / inside / name).resolve() != self._depth_folder
         ]
 
     def _pairs(self, folder: str) -> Iterator[tuple[str, str]]:
@@ -102,7 +109,7 @@ class PhotoFolders:
         self._without_depth += [photo for name, photo in photos.items() if name not in paired]
         yield from ((photo, paired[name]) for name, photo in photos.items() if name in paired)
 
-    def _judge(self) -> None:
+    def _check_missing_depth(self) -> None:
         missing = self._without_depth
         message = f"{self.depth_root} has no depth for {listing(missing)}"
         if len(missing) > MOST_WITHOUT_DEPTH * (len(self.train) + len(self.val)) + 1:

@@ -10,9 +10,11 @@ from PIL import ExifTags, Image
 from dformerpp.data.readers.decoding import decode_numbers
 from dformerpp.data.readers.images import ImageSource, as_array, name_of, opened, upright
 from dformerpp.errors import InputError, unknown
+from dformerpp.files import StrPath
 
 SENSOR_BITS = (8, 10, 12, 14, 16)
 MAY_HOLD_16_BITS = ("PNG", "TIFF", "PPM")
+HIGH_BYTE_OF_14_BITS = 64
 
 
 def read_colour(source: ImageSource, channel_order: str = "rgb") -> tuple[np.ndarray, int]:
@@ -24,15 +26,8 @@ def read_colour(source: ImageSource, channel_order: str = "rgb") -> tuple[np.nda
         raise InputError(unknown("channel order", channel_order, ["rgb", "bgr"]))
     name, orientation = name_of(source, "colour"), 1
     if isinstance(source, str | os.PathLike | Image.Image):
-        with opened(source) as image:
-            orientation = int(image.getexif().get(ExifTags.Base.Orientation) or 1)
-            deep = image.mode.startswith(("I", "F"))
-            pixels = np.asarray(image if deep or image.mode == "RGB" else image.convert("RGBA"))
-            if image.format == "TIFF":  # the one format that Pillow turns upright as it decodes
-                pixels = upright(pixels, {6: 8, 8: 6}.get(orientation, orientation))
-            if not deep and image.format in MAY_HOLD_16_BITS and pixels[..., :3].max() <= 64 and image is not source:
-                pixels = _with_low_bytes(Path(name), pixels)
-        source, channel_order = pixels.astype(np.uint16) if pixels.dtype.kind in "iu" and deep else pixels, "rgb"
+        source, orientation = _decode(source)
+        channel_order = "rgb"
     pixels = as_array(source, name)
     if pixels.dtype.kind != "u" or pixels.itemsize > 2:
         raise InputError(
@@ -41,6 +36,22 @@ def read_colour(source: ImageSource, channel_order: str = "rgb") -> tuple[np.nda
         )
     pixels = pixels[..., : 3 if pixels.shape[2] >= 3 else 1]
     return pixels[..., ::-1] if channel_order == "bgr" else pixels, orientation
+
+
+def _decode(source: StrPath | Image.Image) -> tuple[np.ndarray, int]:
+    """The pixels as stored, and the EXIF orientation."""
+    with opened(source) as image:
+        orientation = int(image.getexif().get(ExifTags.Base.Orientation) or 1)
+        has_wide_numbers = image.mode.startswith(("I", "F"))
+        pixels = np.asarray(image if has_wide_numbers or image.mode == "RGB" else image.convert("RGBA"))
+        if image.format == "TIFF":  # Pillow turns this one format upright as it decodes, so it is turned back
+            pixels = upright(pixels, {6: 8, 8: 6}.get(orientation, orientation))
+    if has_wide_numbers:
+        return pixels.astype(np.uint16) if pixels.dtype.kind in "iu" else pixels, orientation
+    may_lack_low_bytes = image.format in MAY_HOLD_16_BITS and pixels[..., :3].max() <= HIGH_BYTE_OF_14_BITS
+    if may_lack_low_bytes and not isinstance(source, Image.Image):
+        pixels = _with_low_bytes(Path(source), pixels)
+    return pixels, orientation
 
 
 def as_rgb8(pixels: np.ndarray) -> np.ndarray:

@@ -87,7 +87,9 @@ def default_unit(stored_type: str) -> DepthUnit:
 
 
 def _family(stored_type: str) -> str:
-    return "float" if stored_type.startswith("float") else "8-bit" if stored_type.endswith("int8") else "integer"
+    if stored_type.startswith("float"):
+        return "float"
+    return "8-bit" if stored_type.endswith("int8") else "integer"
 
 
 def kind_of(unit: DepthUnit) -> DepthKind:

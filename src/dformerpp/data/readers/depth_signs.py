@@ -7,10 +7,17 @@ from dformerpp.descriptions.preprocessing import FARTHEST_DEPTH
 
 # The largest numbers of uint16 and float16. They keep their meaning when the map is converted to another type.
 SATURATED, SATURATED_HALF = 65535, 65504
+# A far plane lies so many times beyond all else, and both it and the scene cover at least this share of the pixels.
 FAR_PLANE_GAP, SMALLEST_PART = 10, 0.02
+# Roughness is measured on so many rows, which must hold so many distinct numbers.
 SAMPLED_ROWS, FEWEST_LEVELS = 32, 16
-SMOOTHER_BY, LEAP = 16, 128
+# Another order of the bytes is the true one if it is so many times smoother.
+SMOOTHER_BY = 16
+# A step between neighbours of at least this is rare on a real surface.
+LEAP = 128
+# Near is taken to be bright if brightness correlates so much with the row, or if bright things so outweigh dark ones.
 BRIGHTER_BELOW, MOSTLY_BRIGHT_THINGS = 0.5, 0.9
+# Things are sought in a thumbnail of this (width, height), and are up to so many of its pixels wide.
 THUMBNAIL, WIDEST_THING = (64, 48), 33
 
 

@@ -65,7 +65,9 @@ class Classes(Schema):
     @field_validator("ignore", mode="before")
     @classmethod
     def _one_or_many(cls, ignore: Any) -> Any:
-        return ignore if isinstance(ignore, list | tuple) else [] if ignore in ("", "null", "~", None) else [ignore]
+        if isinstance(ignore, list | tuple):
+            return ignore
+        return [] if ignore in ("", "null", "~", None) else [ignore]
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
+import numpy as np
+
 from dformerpp.data.datasets.layouts import role_folder
 from dformerpp.data.readers.depth import read_depth
 from dformerpp.preparation.downloads import Benchmark, SourceFrame, find, numbered, read_lines, require
@@ -23,6 +25,12 @@ def read_authors(root: Path, classes: Sequence[str], counts: Mapping[str, int], 
         for listed in lists
         for name in dict.fromkeys(PurePosixPath(line).stem for line in read_lines(listed))
     ]
-    stored = next((read_depth(file).dtype for file in sorted(depth.glob(f"[!.]*{suffix}"))), None)
-    unit = "m" if stored is None or stored.kind == "f" else "relative" if stored.itemsize == 1 else integer_unit
+    first = next(iter(sorted(depth.glob(f"[!.]*{suffix}"))), None)
+    unit = _unit_of(read_depth(first).dtype, integer_unit) if first else "m"
     return Benchmark({"depth_unit": unit, **numbered(classes)}, frames, counts)
+
+
+def _unit_of(stored: np.dtype, integer_unit: str) -> str:
+    if stored.kind == "f":
+        return "m"
+    return "relative" if stored.itemsize == 1 else integer_unit

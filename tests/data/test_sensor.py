@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from dformerpp.data.augmentation.sensor import degraded, holes
 from dformerpp.data.readers.depth import interpret
 from dformerpp.data.rendering.scenes import render_scene
+from dformerpp.data.sensor import degraded, holes
 
 
 def test_sensor_holes_favour_edges_and_noise_is_slight():
