@@ -87,9 +87,10 @@ def test_an_export_that_disagrees_is_not_kept(onnx_file, weights, tmp_path, monk
 
 
 @pytest.mark.slow
-def test_openvino_in_int8(weights, scenes, tmp_path):
+def test_openvino_in_int8(weights, scenes, tmp_path, capfd):
     done = dformerpp.export(weights, out=tmp_path / "m.xml", format="openvino", size=SIZE, calibration=scenes)
     assert sorted(file.name for file in tmp_path.iterdir()) == ["m.bin", "m.xml"]
+    assert "INFO:nncf" not in "".join(capfd.readouterr())
     assert 'element_type="i8"' in done.path.read_text()
     scene = render_scene(5, SIZE)
     expected = Segmenter(weights, "cpu").predict(scene.rgb, scene.depth).probabilities

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from dformerpp.console import quiet_loggers
 from dformerpp.data.frames import Frame
 from dformerpp.exporting.to_onnx import write_onnx
 from dformerpp.extras import library
@@ -28,13 +29,27 @@ NO_SMOOTHING = -1  # as NNCF spells it
 
 def write_openvino(weights: Weights, interface: Interface, path: Path, calibration: Sequence[Frame]) -> None:
     ov, onnx_file = library("openvino"), path.with_suffix(".onnx")
-    nncf = library("nncf") if interface.precision == "int8" else None
+    if interface.precision == "int8":
+        library("nncf")  # better to miss it now than after the conversion
     write_onnx(weights, interface, onnx_file, free_batch=False)
     model = ov.Core().read_model(onnx_file)
-    if nncf:
-        kept = {operation.get_friendly_name() for operation in model.get_ops()} - _encoders_linear_layers(model)
-        smoothing = find_record(weights.config.model).int8_smoothing or NO_SMOOTHING
-        model = nncf.quantize(
+    if interface.precision == "int8":
+        model = _quantised(model, weights, interface, calibration)
+    ov.save_model(model, path, compress_to_fp16=False)  # once without the metadata, which holds its checksum
+    for name, text in (
+        metadata(weights, interface) | {CHECKSUM_ENTRY: checksum_text(path.with_suffix(".bin").read_bytes())}
+    ).items():
+        model.set_rt_info(text, [OPENVINO_SECTION, name])
+    ov.save_model(model, path, compress_to_fp16=False)
+    onnx_file.unlink()
+
+
+def _quantised(model: Any, weights: Weights, interface: Interface, calibration: Sequence[Frame]) -> Any:
+    nncf = library("nncf")
+    kept = {operation.get_friendly_name() for operation in model.get_ops()} - _encoders_linear_layers(model)
+    smoothing = find_record(weights.config.model).int8_smoothing or NO_SMOOTHING
+    with quiet_loggers("nncf"):  # after its import, which sets that logger's level
+        return nncf.quantize(
             model,
             nncf.Dataset([export_inputs(frame, weights.config, interface) for frame in calibration]),
             subset_size=len(calibration),
@@ -44,13 +59,6 @@ def write_openvino(weights: Weights, interface: Interface, path: Path, calibrati
                 smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=smoothing)
             ),
         )
-    ov.save_model(model, path, compress_to_fp16=False)  # once without the metadata, which holds its checksum
-    for name, text in (
-        metadata(weights, interface) | {CHECKSUM_ENTRY: checksum_text(path.with_suffix(".bin").read_bytes())}
-    ).items():
-        model.set_rt_info(text, [OPENVINO_SECTION, name])
-    ov.save_model(model, path, compress_to_fp16=False)
-    onnx_file.unlink()
 
 
 def _encoders_linear_layers(model: Any) -> set[str]:

@@ -25,7 +25,9 @@ class Recipe(Settings):
     def for_model(self, model: str) -> dict[str, Any]:
         """The settings that this recipe gives, and no others."""
         general = {key: value for key, value in self.given().items() if key in Settings.model_fields}
-        return overlay(general, self.by_model.get(model, Settings()).given())
+        own = self.by_model.get(model, Settings()).given()
+        # Those two decide which model it is, so they cannot depend on it.
+        return overlay(general, {key: value for key, value in own.items() if key not in ("model", "init")})
 
 
 def read_recipe(recipe: StrPath | None) -> Recipe:
