@@ -136,7 +136,6 @@ def test_the_head_survives_features_that_would_overflow_fp16(weights):
     ("model", "format", "precision", "bound"),
     [
         ("dformerpp-nano", "onnx", "fp16", 0.02),
-        ("dformerpp-dino-small", "openvino", "fp32", 1e-4),
         ("dformerpp-dino-small", "coreml", "fp16", None),
         ("dformer-tiny", "openvino", "fp32", 1e-4),
         ("dformer-tiny", "coreml", "fp32", None),
@@ -179,3 +178,11 @@ def test_compiled_blocks_agree(weights):
     found = Segmenter(weights, "cpu", compile=True).predict(scene.rgb, scene.depth).probabilities
     assert relative_error(found, expected.predict(scene.rgb, scene.depth).probabilities) < 1e-5
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] in range(4, 7)  # six blocks in four shapes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "parts_in_bf16"), [("dformerpp-nano", 2), ("dformerpp-dino-small", 3)])
+def test_openvino_finds_in_the_graph_whether_the_head_reads_the_frame(model, parts_in_bf16, tmp_path):
+    done = dformerpp.export(Case(model=model, size=SIZE).load(), out=tmp_path, format="openvino", size=SIZE)
+    assert done.error < 1e-4
+    assert len(Segmenter(done, precision="bf16")._runtime._parts) == parts_in_bf16

@@ -13,7 +13,7 @@ from dformerpp.models import Preprocessor
 from dformerpp.weights.exports import Interface
 from dformerpp.weights.format import Weights
 
-CONVERTER_LOGGERS = ("torch.onnx", "torch.export", "onnxscript", "onnx_ir", "coremltools")
+CONVERTER_LOGGERS = ("torch.onnx", "torch.export", "torch.utils.cpp_extension", "onnxscript", "onnx_ir", "coremltools")
 
 
 class WholeModel(nn.Module):

@@ -69,20 +69,27 @@ class Trainer:
                 advance(f"loss {fmean(checkpoint.unlogged_losses):.3f}")
                 validating = self._is_due(self.settings.validations)
                 if validating or self._is_due(LOGGED_POINTS):
-                    metrics = {"loss": fmean(checkpoint.unlogged_losses), "lr": lr}
-                    if validating:
-                        metrics |= self._validate()
-                    checkpoint.history.append({"step": checkpoint.step} | metrics)
-                    checkpoint.unlogged_losses.clear()
-                    board.log_metrics(metrics, checkpoint.step)
-                overdue = time.monotonic() - self.saved_at > 60 * self.settings.save_minutes
-                stopping, overdue = (count > 0 for count in summed([self.stop_requested, overdue], self.fabric))
+                    self._log(board, lr, self._validate() if validating else {})
+                stopping, overdue = self._agree_on_saving()
                 if validating or overdue or stopping:
                     self._save()
                 if stopping:
                     break
-        self._rescue_weights()
+        self._save_blocked_weights()
         return checkpoint.step == steps
+
+    def _log(self, board: TensorBoardLogger, lr: float, validation: dict[str, float]) -> None:
+        checkpoint = self.checkpoint
+        metrics = {"loss": fmean(checkpoint.unlogged_losses), "lr": lr} | validation
+        checkpoint.history.append({"step": checkpoint.step} | metrics)
+        checkpoint.unlogged_losses.clear()
+        board.log_metrics(metrics, checkpoint.step)
+
+    def _agree_on_saving(self) -> tuple[bool, bool]:
+        """Whether any process has been told to stop, and whether any finds a save overdue."""
+        overdue = time.monotonic() - self.saved_at > 60 * self.settings.save_minutes
+        stop_votes, overdue_votes = summed([self.stop_requested, overdue], self.fabric)
+        return stop_votes > 0, overdue_votes > 0
 
     def _request_stop(self, _signal_number: int) -> None:
         self.stop_requested = True
@@ -122,7 +129,7 @@ class Trainer:
         if not math.isfinite(loss) or not (settings.precision == "fp16" or norm.isfinite()):
             raise InputError(
                 f"The loss or its gradient is not finite at step {self.checkpoint.step + 1}, so training stopped "
-                f"before the weights changed. {self.folder.path} holds the last good checkpoint. "
+                f"before the weights changed. {self.folder.path} holds the last good state. "
                 "Start a new run with a lower lr, or with the precision fp32."
             )
         for group in self.optimizer.param_groups:
@@ -174,7 +181,8 @@ class Trainer:
                     log.warning(f"{error.filename} cannot be replaced now. Close the program that has it open.")
                 self.unsaved[name] = replace(weights, tensors=copy.deepcopy(weights.tensors))
 
-    def _rescue_weights(self) -> None:
+    def _save_blocked_weights(self) -> None:
+        """Weights whose folder stayed in use to the end are written beside it."""
         for name, weights in self.unsaved.items():
             weights.save(self.folder.path / f"{name}-new")
         if self.unsaved:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 BEST, LAST = "best", "last"
 """The weights folders of a run. The first that exists stands for the run."""
-HUB_PREFIX = "hf:"
+HUB_PREFIX = "hf:"  # needed, so that a mistyped local path is never sent to a server
 BUNDLED_FOLDER = Path(__file__).with_name("bundled")
 DEFAULT = "nyu-small"
 
@@ -91,7 +91,6 @@ def load_model(weights: StrPath | None = None) -> "nn.Module":
 
 
 def _download(name: str) -> Path:
-    # A prefix, so that a mistyped local path is never sent to a server.
     require_pytorch(name)
     import huggingface_hub
 
