@@ -12,14 +12,17 @@ from torchmetrics.functional import classification as oracle
 
 import dformerpp
 from dformerpp import InputError
+from dformerpp.data.datasets.dataset import Dataset
 from dformerpp.data.readers.labels import Classes
-from dformerpp.evaluation.metrics import Scores, confusion_matrix
+from dformerpp.data.rendering.scenes import BALL, CLASSES
+from dformerpp.evaluation import depth_worth as worth
+from dformerpp.evaluation.metrics import Scores, confusion_matrix, worst_class
 from dformerpp.evaluation.protocols import PROTOCOLS
 from dformerpp.inference.runtimes.pytorch import runtime
 from dformerpp.models.hamburger import HamburgerHead
 from dformerpp.weights.format import Weights, build_model
 from dformerpp.weights.sources import load_weights
-from support import QUICK
+from support import QUICK, save
 
 
 def scores_of(confusion, protocol="single"):
@@ -42,6 +45,8 @@ def test_metrics_agree_with_torchmetrics(seed, classes):
     ]
     ours = [scores.miou, scores.pixel_accuracy, scores.mean_accuracy]
     assert ours == pytest.approx([100 * value.item() for value in expected], rel=1e-5)
+    for found, metric in (scores.precision, oracle.multiclass_precision), (scores.recall, oracle.multiclass_recall):
+        np.testing.assert_allclose(found, 100 * metric(*arguments, "none", ignore_index=-1), rtol=1e-5)
 
 
 def test_an_absent_class_counts_only_in_the_authors_protocol():
@@ -90,11 +95,54 @@ def test_without_lists_the_held_out_frames_are_reused(own_scenes, tmp_path):
         dformerpp.evaluate(own_scenes, result.run, split="test")
 
 
-def test_other_classes_are_refused(run, own_scenes):
-    description = own_scenes / "dataset.yaml"
-    description.write_text(description.read_text().replace("wall", "Wall").replace("ball", "lamp"))
-    with pytest.raises(InputError, match=r"differ: 7 is 'ball' against 'lamp'\."):
+def test_weights_with_hardly_a_class_of_the_dataset_are_refused(run, own_scenes):
+    (own_scenes / "dataset.yaml").write_text("ignore: [3, 4, 5, 6, 7, 8]\nclasses: {1: Wall, 2: road}")
+    with pytest.raises(InputError, match=r"differ: 2 is 'floor' against 'road'"):
         dformerpp.evaluate(own_scenes, run)
+
+
+def test_older_weights_are_scored_over_the_classes_that_both_have(run, scenes, own_scenes, tmp_path):
+    """The values are reversed, and the balls are now lamps."""
+    names = {9 - value: "lamp" if name == "ball" else name.upper() for value, name in CLASSES.items()}
+    (own_scenes / "dataset.yaml").write_text(f"classes: {names}")
+    for file in (own_scenes / "Label").iterdir():
+        save(file, 9 - np.asarray(Image.open(file)))
+    expected = dformerpp.evaluate(scenes, run).confusion
+    expected[BALL - 1] = 0
+    scores = dformerpp.evaluate(own_scenes, run, out=tmp_path / "out")
+    np.testing.assert_array_equal(scores.confusion, expected)
+    assert expected[:, BALL - 1].any()  # which would give it an IoU of 0
+    assert scores.miou == pytest.approx(np.nanmean(np.delete(scores_of(expected).iou, BALL - 1)))
+    assert "ball" not in [row["name"] for row in scores.as_dict()["per_class"]]
+    assert "do not know lamp" in scores.caveats()[0]
+    assert "has no ball" in (tmp_path / "out/report.html").read_text("utf-8")
+
+
+def test_a_class_that_was_not_learnt_gets_a_plain_line():
+    lines = scores_of([[900, 0, 100, 0], [30, 1, 9, 0], [0, 0, 2, 0], [0, 0, 0, 0]]).unlearnt_caveats()
+    assert lines == [
+        "The class 1 has not been learnt: 75% of it is taken for 0.",
+        "The class 2 has not been learnt: only 2% of the pixels that are given it are right.",
+    ]
+
+
+def test_the_worst_class_of_a_frame_may_be_small_but_no_speck():
+    confusion = np.array([[10_000, 0, 0, 500], [20, 0, 0, 0], [3, 0, 0, 0], [0, 0, 0, 500]])
+    assert worst_class(confusion) == (1, 0, 20)
+    assert worst_class(np.diag([3, 3])) is None
+
+
+@pytest.mark.parametrize("most_frames", [40, 2])
+def test_hidden_depth_scores_as_files_of_holes_do(most_frames, run, segmenter, own_scenes, monkeypatch, said):
+    monkeypatch.setattr(worth, "MOST_FRAMES", most_frames)
+    found = worth.depth_worth(segmenter, Dataset(own_scenes), dformerpp.evaluate(own_scenes, run))
+    assert "all holes" not in said()
+    if most_frames == 2:
+        (own_scenes / "test.txt").write_text("00028\n00030\n")
+    assert found.miou == dformerpp.evaluate(own_scenes, run).miou
+    for file in (own_scenes / "Depth").iterdir():
+        save(file, np.zeros((48, 64), np.uint16))
+    assert found.miou_without_depth == dformerpp.evaluate(own_scenes, run).miou < found.miou
 
 
 def test_the_report_stands_alone_and_keeps_names_as_text(own_scenes, tmp_path):

@@ -191,15 +191,18 @@ def test_a_run_is_never_overwritten_or_resumed_as_another(own_scenes, tmp_path):
     assert (run / "state.pt").read_bytes() == before
 
 
-def test_init_with_other_classes_gets_a_new_classifier(run, own_scenes, tmp_path, said):
-    (own_scenes / "dataset.yaml").write_text("ignore: [3, 4, 5, 6, 7, 8]\nclasses: {1: wall, 2: floor}")
+def test_classes_that_match_by_name_keep_their_classifier(run, own_scenes, tmp_path, said):
+    (own_scenes / "dataset.yaml").write_text("ignore: [4, 5, 6, 7, 8]\nclasses: {1: Floor, 2: robot, 3: wall}")
     (own_scenes / "train.txt").write_text("00028\n00029\n")
     (own_scenes / "test.txt").write_text("00000\n")
     tuned = dformerpp.train(own_scenes, tmp_path / "tuned", init=run, settings={"steps": 1, "lr": 1e-9}).run
     ours, theirs = tensors_of(tuned / "last"), tensors_of(run / "best")
-    assert ours["head.classifier.weight"].shape == (2, 128)
+    assert ours["head.classifier.weight"].shape == (3, 128)
+    for key in "head.classifier.weight", "head.classifier.bias":
+        torch.testing.assert_close(ours[key][[0, 2]], theirs[key][[1, 0]])
+    assert not torch.allclose(ours["head.classifier.weight"][1], theirs["head.classifier.weight"][1], atol=0.01)
     torch.testing.assert_close(ours["head.align.weight"], theirs["head.align.weight"])
-    assert "classifier is replaced" in said()
+    assert "The 2 that match by name keep their classifier. These start anew: robot." in said()
     assert yaml.safe_load((tuned / "settings.yaml").read_text())["size"] == "48x64"
     assert dformerpp.evaluate(own_scenes, tuned).trained_frames == 1  # the first run saw it
 

@@ -37,6 +37,10 @@ def analyze_predictions(
     data, _, names = frames_to_score(dataset, loaded[0], split, None)
     for other in loaded[1:]:
         frames_to_score(dataset, other, split, None)  # refuses weights that do not suit the dataset
+        if difference := other.require_classes().difference(data.classes):
+            raise InputError(
+                f"{other.source} and {loaded[0].source} have other classes: {difference}. Draw each by itself."
+            )
     segmenters = {each.source: Segmenter(each, device) for each in loaded}
     rows, shown = [], []
     for name in evenly(names, limit):

@@ -48,11 +48,13 @@ def format_setting(value: object) -> str:
 
 
 def print_scores(scores: "Scores") -> None:
-    rows = (
-        (row["value"], row["name"], "n/a" if row["iou"] is None else f"{row['iou']:.1f}")
-        for row in scores.as_dict()["per_class"]
-    )
-    print_table(["value", "class", "IoU"], rows, text=["class"])
+    rows = []
+    for row in scores.per_class():
+        shares = ("n/a" if row[key] is None else f"{row[key]:.1f}" for key in ("iou", "precision", "recall"))
+        regions = (row[f"regions_{kind}"] for kind in ("found", "missed", "false"))
+        rows.append([row["value"], row["name"], *shares, *regions])
+    headings = ["value", "class", "IoU", "precision", "recall", "regions found", "missed", "false"]
+    print_table(headings, rows, text=["class"])
     say(
         f"mIoU {scores.miou:.2f}, pixel accuracy {scores.pixel_accuracy:.2f}, mean accuracy {scores.mean_accuracy:.2f} "
         f"({len(scores.frame_accuracy)} frames, split {scores.split}, protocol {scores.protocol})"

@@ -129,5 +129,5 @@ def _print_result(result: "TrainingResult", dry_run: bool) -> None:
     score = "".join(f"Validation {name} {value:.2f}. " for name, value in metrics.items())
     say(f"{score}Weights: {result.run}  Report: {result.run / 'report.html'}")
     if result.scores:
-        for caveat in result.scores.leak_caveats():
+        for caveat in result.scores.leak_caveats() + result.scores.unlearnt_caveats():
             say(caveat)

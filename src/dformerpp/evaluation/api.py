@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from lightning_fabric import Fabric
 
 SCORES, CLASSES = "scores.json", "class-scores.csv"
+FEWEST_SHARED_CLASSES = 2
 
 
 @only_main_process_logs()
@@ -98,11 +99,14 @@ def frames_to_score(
     data = Dataset(dataset, needs_depth=weights.config.variant.uses_depth, trained_on=weights.config.usual_depth)
     if data.depth_unit is not None:
         check_modality(data.depth_unit == "raw", weights.config.preprocessing.raw, data.root)
-    if difference := weights.require_classes().difference(data.classes):
-        raise InputError(
-            f"The classes of the weights {weights.source} and of {data.root} differ: {difference}. "
-            "Correct dataset.yaml, or train on this dataset."
-        )
+    classes = weights.require_classes()
+    if difference := classes.difference(data.classes):
+        if len(set(data.classes.matches(classes).values())) < FEWEST_SHARED_CLASSES:
+            raise InputError(
+                f"The classes of the weights {weights.source} and of {data.root} differ: {difference}. "
+                "Give the weights that were trained on this dataset, or correct the names in dataset.yaml."
+            )
+        data = data.numbered_by(classes)
     split, names = _frames(data, weights, split)
     data.require_files(names[:limit])
     return data, split, names[:limit]

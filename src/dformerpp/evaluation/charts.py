@@ -12,6 +12,7 @@ from PIL import Image
 from dformerpp.inference.fonts import legible
 
 MOST_NAMED_CLASSES = 60
+POINTS_AN_INCH = 72
 CURVES = {
     "loss": "Training loss",
     "val_miou": "Validation mIoU",
@@ -37,13 +38,21 @@ def confusion(counts: np.ndarray, names: Sequence[str]) -> Image.Image:
     side = float(np.clip(3 + 0.16 * len(names), 4, 10))
     figure = Figure((side + 1, side), layout="constrained")
     axes = figure.subplots()
-    image = axes.imshow(100 * counts / counts.sum(1, keepdims=True).clip(1), cmap="Blues", vmin=0, vmax=100)
+    shares = 100 * counts / counts.sum(1, keepdims=True).clip(1)
+    image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=100)
     figure.colorbar(image, shrink=0.6, label="% of the true class's pixels")
     axes.set(xlabel="predicted", ylabel="true")
     if len(names) <= MOST_NAMED_CLASSES:
         labels, fonts = zip(*(legible(name[:24]) for name in names), strict=True)
         axes.set_xticks(range(len(names)), labels, rotation=90, fontsize=8, parse_math=False)
         axes.set_yticks(range(len(names)), labels, fontsize=8, parse_math=False)
+        size = min(10, 0.45 * POINTS_AN_INCH * (side - 1) / len(names))  # three digits fit a cell
+        for (row, column), share in np.ndenumerate(shares):
+            if share >= 0.5:
+                colour = "white" if share > 55 else "black"
+                axes.text(
+                    column, row, f"{share:.0f}", ha="center", va="center", size=size, color=colour, in_layout=False
+                )
         for ticks in axes.get_xticklabels(), axes.get_yticklabels():
             for tick, font in zip(ticks, fonts, strict=True):
                 tick.set_fontproperties(FontProperties(fname=font, size=8))

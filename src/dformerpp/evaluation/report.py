@@ -12,8 +12,10 @@ from PIL import Image
 
 from dformerpp.data.datasets.dataset import Dataset
 from dformerpp.data.frames import fitted
-from dformerpp.evaluation.metrics import Scores
+from dformerpp.evaluation.depth_worth import depth_worth
+from dformerpp.evaluation.metrics import Scores, badness
 from dformerpp.evaluation.protocols import PROTOCOLS
+from dformerpp.evaluation.regions import SMALLEST_REGION
 from dformerpp.inference import drawing
 from dformerpp.inference.segmenter import Segmenter
 
@@ -44,22 +46,34 @@ def report_page(
     }
     if scored:
         segmenter, dataset, scores = scored
-        ranked = sorted((value, name) for name, value in scores.frame_accuracy.items() if not math.isnan(value))
-        middle = len(ranked) // 2
-        worst, best = ranked[:middle][:EXAMPLES], ranked[middle:][::-1][:EXAMPLES]
+        palette = zip(scores.classes.keys, drawing.palette(scores.classes), strict=False)
         page |= {
             "scores": scores.as_dict(),
             "protocol": PROTOCOLS[scores.protocol].summary,
-            "caveats": scores.caveats(),
-            "colours": ["#" + colour.tobytes().hex() for colour in drawing.palette(scores.classes)],
+            "colours": {value: "#" + colour.tobytes().hex() for value, colour in palette},
+            "smallest_region": SMALLEST_REGION,
+            "depth_worth": depth_worth(segmenter, dataset, scores),
             "confusion": _embedded(charts.confusion(scores.confusion, scores.classes.names), "PNG"),
             "examples": {
-                title: [(name, value, _panels(segmenter, dataset, name, scores.protocol)) for value, name in frames]
-                for title, frames in (("Best frames", best), ("Worst frames", worst))
+                title: [(name, remark, _panels(segmenter, dataset, name, scores.protocol)) for name, remark in frames]
+                for title, frames in _examples(scores).items()
             },
         }
     templates = jinja2.Environment(loader=jinja2.PackageLoader("dformerpp.evaluation", "."), autoescape=True)
     return templates.get_template("report.html.jinja").render(page)
+
+
+def _examples(scores: Scores) -> dict[str, list[tuple[str, str]]]:
+    """Some frames' names, each with a remark. A small defect that is missed hardly lowers a frame's accuracy."""
+    accuracy = {name: value for name, value in scores.frame_accuracy.items() if not math.isnan(value)}
+    ranked = sorted(scores.worst_classes.items(), key=lambda item: badness(item[1]))
+    worst = dict(ranked[: min(EXAMPLES, len(accuracy) // 2)])
+    best = sorted((name for name in accuracy if name not in worst), key=accuracy.__getitem__, reverse=True)[:EXAMPLES]
+    names = scores.classes.names
+    return {
+        "Worst frames": [(name, f"{names[each.number]} has an IoU of {each.iou:.1f}") for name, each in worst.items()],
+        "Best frames": [(name, f"{accuracy[name]:.1f}% of pixels right") for name in best],
+    }
 
 
 def _panels(segmenter: Segmenter, dataset: Dataset, name: str, protocol: str) -> dict[str, str]:

@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from dformerpp.console import log
+from dformerpp.data.readers.labels import Classes
 from dformerpp.descriptions.pretrained import PretrainedEncoder
 from dformerpp.devices import seed_random_numbers
 from dformerpp.errors import InputError, listing
@@ -14,6 +15,8 @@ from dformerpp.training.settings.request import Request
 from dformerpp.training.tasks.task import Task
 from dformerpp.weights.format import Weights
 from dformerpp.weights.sources import bundled_models, load_bundled, load_weights
+
+CLASSIFIER = "head.classifier."
 
 
 def choose_model(request: Request, task: Task) -> tuple[ModelRecord, Weights | None]:
@@ -53,6 +56,8 @@ def initial_tensors(task: Task, plan: Plan, init: Weights | None) -> dict[str, T
         init.load_into(model, _fresh_parts(plan, init))
     elif init:
         _transfer(init, model, _fresh_parts(plan, init))
+    if init and plan.config.labels and init.has_other_classes(plan.config.labels):
+        _keep_known_classes(init, model, plan.config.labels)
     return plan.config.stored_part(model.state_dict())
 
 
@@ -60,10 +65,18 @@ def _fresh_parts(plan: Plan, init: Weights) -> tuple[str, ...]:
     """The starts of the names of the tensors that `init` does not supply."""
     if plan.config.labels is None or init.config.labels is None:
         return ("head.",)
-    if init.has_other_classes(plan.config.labels):
-        log.info(f"{init.source} has other classes, so its classifier is replaced by a new one.")
-        return ("head.classifier.",)
-    return ()
+    return (CLASSIFIER,) if init.has_other_classes(plan.config.labels) else ()
+
+
+def _keep_known_classes(init: Weights, model: nn.Module, classes: Classes) -> None:
+    """Copies the classifier's rows for the classes that `init` has under the same name."""
+    matches = classes.matches(init.require_classes())
+    for key, rows in model.state_dict().items():
+        if key.startswith(CLASSIFIER):
+            rows[list(matches)] = init.tensors[key][list(matches.values())].to(rows.dtype)
+    new = [name for number, name in enumerate(classes.names) if number not in matches]
+    starting = f" These start anew: {listing(new)}." if new else ""
+    log.info(f"{init.source} has other classes. The {len(matches)} that match by name keep their classifier.{starting}")
 
 
 def _transfer(init: Weights, model: nn.Module, fresh: tuple[str, ...]) -> None:

@@ -95,7 +95,7 @@ class WeightsInfo:
         return self.config.labels
 
     def has_other_classes(self, classes: Classes | None) -> bool:
-        """Whether their classifier is of no use for `classes`."""
+        """Whether they have classes, and not just `classes`."""
         return bool(classes and self.config.labels and self.config.labels.difference(classes))
 
 

@@ -1,5 +1,6 @@
 """A dataset folder: its frames' files, its splits and its description."""
 
+import copy
 import hashlib
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -7,6 +8,7 @@ from itertools import combinations
 from pathlib import Path
 
 import numpy as np
+from typing_extensions import Self
 
 from dformerpp.data.datasets import estimated
 from dformerpp.data.datasets.description import DESCRIPTION, Description, FileDescription
@@ -19,7 +21,7 @@ from dformerpp.data.findings import Findings
 from dformerpp.data.frames import Frame, read_frame
 from dformerpp.data.readers.colour import read_upright
 from dformerpp.data.readers.depth import DepthStorage, DepthUnit
-from dformerpp.data.readers.labels import Classes
+from dformerpp.data.readers.labels import IGNORED, Classes
 from dformerpp.errors import InputError
 from dformerpp.files import StrPath
 from dformerpp.schema import read_yaml
@@ -55,6 +57,7 @@ class Dataset:
         self._likenesses: dict[str, Likeness] = {}
         self._file_digests: dict[str, str] = {}
         self._digests: dict[str, str] = {}
+        self._other_classes: Classes | None = None
 
         paths = self._read_description(found, labelled)
         roles = ["RGB", "Depth", "Label"] if labelled else ["RGB", "Depth"]
@@ -74,9 +77,21 @@ class Dataset:
             found.require_none()
 
     @cached_property
-    def classes(self) -> Classes:
+    def own_classes(self) -> Classes:
+        """Those of dataset.yaml."""
         assert self.description is not None
         return self.description.labels()
+
+    @property
+    def classes(self) -> Classes:
+        """Those by which `read` numbers the labels."""
+        return self._other_classes or self.own_classes
+
+    def numbered_by(self, classes: Classes) -> Self:
+        """This dataset with its labels as numbers of `classes`, by name. What those lack is ignored."""
+        renumbered = copy.copy(self)
+        renumbered._other_classes = classes
+        return renumbered
 
     @property
     def has_depth(self) -> bool:
@@ -191,7 +206,16 @@ class Dataset:
 
     def read(self, name: str) -> Frame:
         label = self.label_files.get(name)
-        return self.read_with(name, (str(label), self.classes.read(label)) if label else None)
+        return self.read_with(name, (str(label), self._read_labels(label)) if label else None)
+
+    def _read_labels(self, path: Path) -> np.ndarray:
+        numbers = self.own_classes.read(path)
+        if self._other_classes is None:
+            return numbers
+        matches = self.own_classes.matches(self._other_classes)
+        table = np.full(len(self.own_classes.names) + 1, IGNORED, np.int16)  # IGNORED itself picks the last entry
+        table[list(matches)] = list(matches.values())
+        return table[numbers]
 
     def read_with(self, name: str, labels: tuple[str, np.ndarray] | None = None) -> Frame:
         colour, depth, _ = self.files_of(name)

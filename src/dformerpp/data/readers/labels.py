@@ -107,9 +107,21 @@ class Classes(Schema):
             if _plain(ours) != _plain(theirs)
         )
 
-    def share_known_to(self, other: "Classes") -> float:
-        """The share of these classes that `other` has too, by name."""
-        return float(np.isin([_plain(name) for name in self.names], [_plain(name) for name in other.names]).mean())
+    def matches(self, other: "Classes") -> dict[int, int]:
+        """For each of these class numbers whose name `other` has too, its number there.
+
+        Among classes of one name, that of the same value goes first.
+        """
+        by_name: dict[str, int] = {}
+        by_name_and_value = {}
+        for number, (key, name) in enumerate(zip(other.keys, other.names, strict=True)):
+            by_name.setdefault(_plain(name), number)
+            by_name_and_value[_plain(name), key] = number
+        return {
+            number: by_name_and_value.get((_plain(name), key), by_name[_plain(name)])
+            for number, (key, name) in enumerate(zip(self.keys, self.names, strict=True))
+            if _plain(name) in by_name
+        }
 
     def strays(self, mask: "Mask") -> list[int | str]:
         """The values in `mask` that are neither a class nor ignored."""

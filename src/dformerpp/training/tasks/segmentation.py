@@ -54,7 +54,8 @@ class Segmentation(Task):
         self.dataset = dataset
 
     def gains_from(self, bundled: WeightsInfo) -> bool:
-        known = self.dataset.classes.share_known_to(bundled.require_classes())
+        classes = self.dataset.classes
+        known = len(classes.matches(bundled.require_classes())) / len(classes.names)
         return self.dataset.depth_unit != "raw" and known > KNOWN_CLASSES
 
     def summarise_data(self, settings: Settings, init: Weights | None) -> DataSummary:
