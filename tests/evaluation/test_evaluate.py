@@ -121,8 +121,8 @@ def test_older_weights_are_scored_over_the_classes_that_both_have(run, scenes, o
 def test_a_class_that_was_not_learnt_gets_a_plain_line():
     lines = scores_of([[900, 0, 100, 0], [30, 1, 9, 0], [0, 0, 2, 0], [0, 0, 0, 0]]).unlearnt_caveats()
     assert lines == [
-        "The class 1 has not been learnt: 75% of it is taken for 0.",
-        "The class 2 has not been learnt: only 2% of the pixels that are given it are right.",
+        "The class 1 has not been learnt: in these frames, 75% of it is taken for 0.",
+        "The class 2 has not been learnt: in these frames, only 2% of the pixels that are given it are right.",
     ]
 
 
@@ -139,10 +139,15 @@ def test_hidden_depth_scores_as_files_of_holes_do(most_frames, run, segmenter, o
     assert "all holes" not in said()
     if most_frames == 2:
         (own_scenes / "test.txt").write_text("00028\n00030\n")
-    assert found.miou == dformerpp.evaluate(own_scenes, run).miou
+
+    def labelled_miou():
+        scores = dformerpp.evaluate(own_scenes, run)
+        return scores.iou[scores.confusion.any(1)].mean()
+
+    assert found.miou == labelled_miou()
     for file in (own_scenes / "Depth").iterdir():
         save(file, np.zeros((48, 64), np.uint16))
-    assert found.miou_without_depth == dformerpp.evaluate(own_scenes, run).miou < found.miou
+    assert found.miou_without_depth == labelled_miou() < found.miou
 
 
 def test_the_report_stands_alone_and_keeps_names_as_text(own_scenes, tmp_path):

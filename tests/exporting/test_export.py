@@ -186,3 +186,21 @@ def test_openvino_finds_in_the_graph_whether_the_head_reads_the_frame(model, par
     done = dformerpp.export(Case(model=model, size=SIZE).load(), out=tmp_path, format="openvino", size=SIZE)
     assert done.error < 1e-4
     assert len(Segmenter(done, precision="bf16")._runtime._parts) == parts_in_bf16
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "format", "precision"),
+    [
+        ("dformerpp-dino-small", "onnx", "fp32"),
+        ("dformerpp-dino-small", "openvino", "fp32"),
+        ("dformerpp-nano", "openvino", "int8"),
+    ],
+)
+def test_a_model_of_colour_alone_exports(model, format, precision, scenes, tmp_path):
+    weights, scene = Case(model=model, variant={"inputs": "rgb"}, size=SIZE).load(), render_scene(5, (106, 146))
+    done = dformerpp.export(
+        weights, out=tmp_path, format=format, size=(106, 146), precision=precision, calibration=scenes
+    )
+    found, expected = Segmenter(done).predict(scene.rgb), Segmenter(weights, "cpu", "fp32").predict(scene.rgb)
+    assert relative_error(found.probabilities, expected.probabilities) < (0.1 if precision == "int8" else 0.02)

@@ -23,7 +23,7 @@ from support import QUICK, REPOSITORY, SmallEncoder, as_options, command, relati
         ("dformerpp-nano", {"window": 4}, "odd number"),
         ("dformerpp-nano", {"fusion": "spars"}, "Did you mean 'sparse'"),
         ("dformer-tiny", {"pool": 7}, "has no setting pool"),
-        ("dformerpp-dino-small", {"inputs": "rgb"}, "has no setting inputs"),
+        ("dformerpp-dino-small", {"inputs": "depth"}, "has no setting inputs=depth"),
         ("timm:resnet188", {}, "Did you mean 'resnet18'"),
         ("timm:hf-hub:someone/model", {}, "Unknown timm model"),
         ("timm:vit_tiny_patch16_224", {}, "one input size only"),

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -92,3 +93,15 @@ def test_the_defaults_are_the_bundled_weights(dino_run, scenes, own_scenes, tmp_
     (own_scenes / "dataset.yaml").write_text("ignore: [4, 5, 6, 7, 8]\nclasses: {1: wall, 2: floor, 3: sky}")
     other_classes = plan_for(own_scenes, model=SMALL).settings
     assert (other_classes.init, other_classes.lr) == ("nyu-small", 3e-3)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_colour_alone_needs_no_depth_and_ignores_it(dino_run, own_scenes, scene, tmp_path, said):
+    shutil.rmtree(own_scenes / "Depth")
+    run = train(own_scenes, tmp_path / "run", {"inputs": "rgb", "steps": 2}, init=dino_run).run
+    assert "start anew" not in said()
+    assert "What the depth gives" in (dino_run / "report.html").read_text("utf-8")
+    assert "What the depth gives" not in (run / "report.html").read_text("utf-8")
+    segmenter = dformerpp.Segmenter(run)
+    with_depth, without = segmenter.predict(scene.rgb, scene.depth), segmenter.predict(scene.rgb)
+    assert np.array_equal(with_depth.probabilities, without.probabilities)

@@ -36,9 +36,9 @@ def model_costs(
 ) -> list[Cost]:
     """The cost of each model, by default of all that have the variant. `settings` give one, such as `{"pool": 7}`."""
     frame, typed = _Request.parse({"size": size}, "Settings").size, Settings.parse(settings or {}, "Settings")
-    chosen = typed.variant().changes()
-    names = models or [name for name in list_models() if chosen.keys() <= find_record(name).variants]
-    return [cost_of(name, frame, classes, **chosen) for name in names]
+    variant = typed.variant()
+    names = models or [name for name in list_models() if not find_record(name).lacks(variant)]
+    return [cost_of(name, frame, classes, **variant.changes()) for name in names]
 
 
 def cost_of(name: str, size: Size, classes: int, **variant: Any) -> Cost:

@@ -32,7 +32,12 @@ def depth_worth(segmenter: Segmenter, dataset: Dataset, scores: Scores) -> Depth
     names = evenly(labelled, MOST_FRAMES)
     measure = partial(score, segmenter, dataset, names, scores.split, scores.protocol)
     with_depth = scores if names == labelled else measure(alter=lambda _, frame: frame)
-    return DepthWorth(len(names), with_depth.miou, measure(alter=_hide_depth).miou)
+    return DepthWorth(len(names), _labelled_miou(with_depth), _labelled_miou(measure(alter=_hide_depth)))
+
+
+def _labelled_miou(scores: Scores) -> float:
+    """Classes that are only predicted are left out, so that both means are over the same ones."""
+    return float(scores.iou[~np.isnan(scores.recall)].mean())
 
 
 def _hide_depth(_name: str, frame: Frame) -> Frame:

@@ -142,7 +142,7 @@ class Scores:
                 cause = f"only {self.precision[number]:.0f}% of the pixels that are given it are right"
             else:
                 cause = f"{pixels[taken_for] / pixels.sum():.0%} of it is taken for {names[taken_for]}"
-            lines.append(f"The class {names[number]} has not been learnt: {cause}.")
+            lines.append(f"The class {names[number]} has not been learnt: in these frames, {cause}.")
         return lines
 
     def caveats(self) -> list[str]:
@@ -150,7 +150,9 @@ class Scores:
         caveats = self._unshared_caveats() + self.leak_caveats()
         if absent := np.count_nonzero(self.is_shared & np.isnan(self.iou)):
             rule = "count as 0 in" if PROTOCOLS[self.protocol].absent_is_zero else "stay out of"
-            caveats.append(f"Classes marked n/a ({absent}) are neither labelled nor predicted, and {rule} the means.")
+            caveats.append(
+                f"Classes without an IoU ({absent}) are neither labelled nor predicted, and {rule} the means."
+            )
         if invented := np.count_nonzero(np.isnan(self.recall) & (self.iou == 0)):
             caveats.append(f"Classes that are predicted but absent from these labels ({invented}) have an IoU of 0.")
         return caveats + self.unlearnt_caveats()

@@ -9,7 +9,7 @@ from dformerpp.data.frames import Frame
 from dformerpp.exporting.to_onnx import write_onnx
 from dformerpp.extras import library
 from dformerpp.inference.runtimes.exported import export_inputs
-from dformerpp.inference.runtimes.openvino_runtime import tensors_by_name, upstream_nodes
+from dformerpp.inference.runtimes.openvino_runtime import present, tensors_by_name, upstream_nodes
 from dformerpp.models.registry import find_record
 from dformerpp.weights.exports import (
     CHECKSUM_ENTRY,
@@ -66,7 +66,7 @@ def _encoders_linear_layers(model: Any) -> set[str]:
     tensors = tensors_by_name(model)
     features = (port.get_node() for name, port in tensors.items() if name.startswith(FEATURES))
     in_encoder = {node.get_friendly_name() for node in upstream_nodes(features)}
-    from_frame = {tensors[name].get_node().get_friendly_name() for name in ENCODER_INPUTS}
+    from_frame = {tensors[name].get_node().get_friendly_name() for name in present(ENCODER_INPUTS, model)}
     layers = set()
     for node in model.get_ordered_ops():
         name = node.get_friendly_name()

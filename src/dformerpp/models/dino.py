@@ -52,7 +52,7 @@ class DinoDFormerPP(SegmentationModel):
 
     def __init__(self, shape: DinoShape, options: BuildOptions) -> None:
         super().__init__()
-        self.shape = shape
+        self.shape, self.uses_depth = shape, options.variant.uses_depth
         self.encoder: Any = _create_transformer(shape.encoder, dynamic_img_size=True)
         self.patch: int = self.encoder.patch_embed.patch_size[0]
         check_reference_size(options.reference_size, self.patch * POOL)
@@ -78,6 +78,8 @@ class DinoDFormerPP(SegmentationModel):
 
     def decode(self, features: list[Tensor], rgb: Tensor, depth: Tensor) -> Tensor:
         (tokens,) = features
+        if not self.uses_depth:  # the same head then sees a flat wall, so only the depth's worth differs
+            depth = torch.zeros_like(rgb[:, :1])
         # The head is a small part of the cost. In 16 bits, its rounding would let the depth's unit move labels.
         with without_autocast(tokens):
             return self.head(tokens.float(), rgb.float(), depth.float())

@@ -61,7 +61,7 @@ def dino_model(name: str, shape: DinoShape, source: PretrainedEncoder, teacher_n
     return ModelRecord(
         name=name,
         build=partial(DinoDFormerPP, shape),
-        variants=frozenset(),
+        needs_colour=True,
         defaults="dino",
         depth_encoding="log",
         needs_own_preprocessing=True,

@@ -46,6 +46,8 @@ class ModelRecord:
     """Gives the model with random weights."""
     variants: frozenset[str] = frozenset({"inputs"})
     """The fields of `Variant` that it lets users change."""
+    needs_colour: bool = False
+    """Whether `inputs=depth` is impossible."""
     defaults: str | None = None
     """Its section in training/defaults.yaml."""
 
@@ -69,8 +71,13 @@ class ModelRecord:
     int8_smoothing: float | None = None
     """SmoothQuant's alpha, for an encoder with a few very large channels."""
 
+    def lacks(self, variant: Variant) -> list[str]:
+        """What `variant` asks for and this model does not have."""
+        lacking = [name for name in variant.changes() if name not in self.variants]
+        if self.needs_colour and variant.inputs == "depth":
+            lacking.append("inputs=depth")
+        return lacking
+
     def check_variant(self, variant: Variant) -> None:
-        if refused := variant.changes().keys() - self.variants:
-            raise InputError(
-                f"{self.name} has no setting {listing(sorted(refused))}. Use a model such as dformerpp-tiny."
-            )
+        if lacking := self.lacks(variant):
+            raise InputError(f"{self.name} has no setting {listing(lacking)}. Use a model such as dformerpp-tiny.")

@@ -82,7 +82,8 @@ def _keep_known_classes(init: Weights, model: nn.Module, classes: Classes) -> No
 def _transfer(init: Weights, model: nn.Module, fresh: tuple[str, ...]) -> None:
     """Copies what another variant of the model has in common with this one."""
     init.create_model()  # refuses weights that are not whole
-    wanted = {key: value for key, value in model.state_dict().items() if not key.startswith(fresh)}
+    stored = init.config.stored_part(model.state_dict())
+    wanted = {key: value for key, value in stored.items() if not key.startswith(fresh)}
     shared = {key: _adapted(key, init.tensors[key], value) for key, value in wanted.items() if key in init.tensors}
     model.load_state_dict({key: value for key, value in shared.items() if value is not None}, strict=False)
     new = [key for key in wanted if shared.get(key) is None]

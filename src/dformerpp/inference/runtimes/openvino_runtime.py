@@ -45,15 +45,16 @@ class OpenVinoRuntime(ExportRuntime):
             precision = "bf16" if may_round and has_bf16 else "fp32"
         self.precision = precision
 
-        start = SCALED_INPUTS if self.skips_scaling else ()
-        encoding = Part(start, ENCODER_INPUTS, "fp32")
+        start = present(SCALED_INPUTS, model) if self.skips_scaling else ()
+        encoded = present(ENCODER_INPUTS, model)
+        encoding = Part(start, encoded, "fp32")
         if precision == "fp32":
             parts = [Part(start, ["logits"], precision)]
         elif head_reads_frame:
-            head = Part((*ENCODER_INPUTS, *features), ["logits"], "fp32")
-            parts = [encoding, Part(ENCODER_INPUTS, features, precision), head]
+            head = Part((*encoded, *features), ["logits"], "fp32")
+            parts = [encoding, Part(encoded, features, precision), head]
         else:
-            parts = [encoding, Part(ENCODER_INPUTS, ["logits"], precision)]
+            parts = [encoding, Part(encoded, ["logits"], precision)]
         self._parts = [(_compile(core, model, part), part.outputs) for part in parts]
         self._lock = threading.Lock()
 
@@ -69,6 +70,12 @@ class OpenVinoRuntime(ExportRuntime):
 def tensors_by_name(model: Any) -> dict[str, Any]:
     operations = (each for each in model.get_ordered_ops() if each.get_type_name() != "Result")
     return {name: port for operation in operations for port in operation.outputs() for name in port.get_names()}
+
+
+def present(names: Sequence[str], model: Any) -> list[str]:
+    """The graph of a model with one input has no tensors for the other."""
+    tensors = tensors_by_name(model)
+    return [name for name in names if name in tensors]
 
 
 def _compile(core: Any, model: Any, part: Part) -> Any:
