@@ -36,7 +36,8 @@ def values(choices, *names):
     [
         (45, 5, (0.5, 0.5, 0, 0, 8, 500)),
         (100, 40, (0.5, 0.5, 0.5, 0.1, 8, 500)),
-        (200, 40, (0.3, 0.35, 0.25, 0.05, 6, 500)),
+        (120, 40, (0.32, 0.365, 0.275, 0.055, 6, 500)),
+        (150, 40, (0.1, 0.2, 0, 0, 4, 500)),
         (795, 40, (0.1, 0.2, 0, 0, 4, 1194)),
         (5000, 5, (0.1, 0.2, 0, 0, 2, 7506)),
     ],
@@ -47,8 +48,8 @@ def test_a_dino_models_defaults_by_the_number_of_frames(frames, classes, expecte
 
 
 def test_one_more_frame_never_makes_a_setting_jump():
-    names, most = ("drop_path", "token_dropout", "balance", "smoothing", "views"), (0.005, 0.005, 0.005, 0.005, 1)
-    for start in 97, 397, 997, 1997:
+    names, most = ("drop_path", "token_dropout", "balance", "smoothing", "views"), (0.015, 0.015, 0.015, 0.015, 1)
+    for start in 97, 147, 997, 1997:
         series = [values(resolved(frames, classes=40), *names) for frames in range(start, start + 7)]
         for before, after in pairwise(series):
             assert all(abs(a - b) <= limit for a, b, limit in zip(before, after, most, strict=True))
@@ -69,7 +70,7 @@ def test_each_value_names_its_origin():
         (1e-3, "default"),
         (3500, "500 epochs of 7 steps"),
     ]
-    assert resolved(200)["drop_path"].origin.startswith("50% of the way from 0.1 to 0.5")
+    assert resolved(120)["drop_path"].origin.startswith("55% of the way from 0.1 to 0.5")
 
 
 def test_a_dry_run_writes_nothing_and_tells_what_the_run_then_uses(run, scenes, tmp_path):

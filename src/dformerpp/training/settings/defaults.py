@@ -49,7 +49,7 @@ class Rule(Schema):
         return Settings.parse(own_lines, self.recipe).given()
 
     def strength(self, frames: int) -> float:
-        """From 1, where it holds fully, to 0. Doubling the frames always takes away the same amount."""
+        """From 1, where it holds fully, to 0. It falls linearly with the logarithm of `frames`."""
         if self.frames is None:
             return 1
         full, none = self.frames

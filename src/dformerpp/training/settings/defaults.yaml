@@ -34,10 +34,10 @@ dino:
   # Only for known classes: at this rate, the small trained part loses the rare ones among new classes.
   - when: [same_classes]
     set: {lr: 6e-4}
-  - frames: [100, 400]
+  - frames: [100, 150]
     recipe: dino-few
   - when: [many_classes]
-    frames: [100, 400]
+    frames: [100, 150]
     recipe: dino-rare
   # On a CPU, each view costs one pass of the encoder, and each step far more than on a GPU.
   - when: [token_cache]
@@ -47,5 +47,5 @@ dino:
     frames: [1000, 2000]
     set: {views: 4}
   - when: [token_cache]
-    frames: [100, 400]
+    frames: [100, 150]
     set: {views: 8}
