@@ -9,9 +9,12 @@ $(VENV)/.installed: pyproject.toml
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-$(VENV)/.installed-dev: $(VENV)/.installed
-	$(BIN)/pip install --quiet --editable '.[dev]'
-	touch $@
+# Compiling every installed module takes a minute. Python compiles the few that are used, and must then keep them.
+unexport PYTHONDONTWRITEBYTECODE
+$(VENV)/.installed-dev: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
+	touch $(VENV)/.installed $@
 
 # Each run gets a folder of its own, because nothing overwrites a run.
 demo: $(VENV)/.installed

@@ -108,6 +108,7 @@ def test_accuracy_against_cost(run, scenes, tmp_path):
     assert row["macs"] == dformerpp.model_costs(["dformerpp-nano"], "48x64", 8)[0].macs
 
 
+@pytest.mark.slow
 def test_the_benchmark_checks_what_it_times(run):
     options = "--size", "48x64", "--repeats", 1, "--device", "cpu", "--json"
     done = command("benchmark", "--weights", run, "--training", "--precision", "bf16", "--precision", "int8", *options)

@@ -56,7 +56,10 @@ def tuned(small_run, dataset, out):
     return dformerpp.train(dataset, out, init=small_run, settings={"steps": 1, "lr": 1e-9, "holdout": 0}).run
 
 
-@pytest.mark.parametrize("unit", STORED)
+@pytest.mark.parametrize(
+    "unit",
+    [unit if unit in ("mm", "inverse", "raw") else pytest.param(unit, marks=pytest.mark.slow) for unit in STORED],
+)
 def test_every_interface_gives_the_same_labels(unit, small_run, tmp_path):
     rng = np.random.default_rng(zlib.crc32(unit.encode()))
     frame_size, export_size = ((3 * n, 4 * n) for n in rng.integers(11, 50, 2).tolist())

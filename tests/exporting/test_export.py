@@ -99,6 +99,7 @@ def test_openvino_in_int8(weights, scenes, tmp_path, capfd):
         assert 1e-5 < relative_error(found, expected) < 0.1
 
 
+@pytest.mark.slow
 def test_core_ml_converts_with_only_its_encoder_in_fp16(weights, tmp_path):
     import coremltools
 

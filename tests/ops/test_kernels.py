@@ -108,6 +108,7 @@ def test_large_products_and_their_gradients(transposed):
     assert max(map(relative_error, *gradients)) < 1e-4
 
 
+@pytest.mark.slow
 def test_the_triton_kernel_agrees_with_the_plain_form_in_the_interpreter():
     pytest.importorskip("triton")
     arguments = [sys.executable, kernel_checks.__file__, "triton", "cpu"]  # Triton reads the variable on import

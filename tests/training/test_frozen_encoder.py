@@ -51,6 +51,7 @@ def test_a_full_an_absent_and_a_deleted_cache_give_the_same_weights(dino_run, sc
     assert_same_weights(train(scenes, tmp_path / "deleted").run / "last", dino_run / "last")
 
 
+@pytest.mark.slow
 def test_the_cache_follows_frames_and_settings(dino_run, own_scenes, tmp_path, encoded):
     train(own_scenes, tmp_path / "warm")
     encoded.clear()
