@@ -83,6 +83,7 @@ def read_frame(
             f"{name} has no depth, which the model needs. Pass the camera's depth image, or estimate it: "
             "with --estimate-depth, or `Segmenter(estimate_depth=True)`."
         )
+    stored: np.ndarray
     if depth is None:
         depth_name, stored = "", np.full((1, 1), np.nan)
     else:
