@@ -1,6 +1,7 @@
 """A dataset.yaml to start from, written from what the files hold."""
 
 from dformerpp.data.checks.survey import DepthSummary, Survey
+from dformerpp.data.readers.labels import format_value
 
 MOST_LISTED_VALUES = 300
 USUAL_VOID = 255
@@ -31,7 +32,7 @@ def suggest_description(survey: Survey) -> str:
 
 def _quoted_colour(value: int | str) -> str:
     if isinstance(value, int):  # among colour masks, one that is all black or grey has been read as numbers
-        value = f"#{value:02x}{value:02x}{value:02x}"
+        value = format_value(value * 0x010101, coloured=True)
     return f'"{value}"'
 
 

@@ -49,7 +49,7 @@ class ModelRecord:
     needs_colour: bool = False
     """Whether `inputs=depth` is impossible."""
     defaults: str | None = None
-    """Its section in training/defaults.yaml."""
+    """Its section in training/settings/defaults.yaml."""
 
     depth_encoding: DepthEncoding = "standard"
     needs_own_preprocessing: bool = False

@@ -44,7 +44,7 @@ def resolve_settings(
         if applies and _conditions(choices | asked, request, record, init, data).issuperset(rule.when):
             choices |= _from_rule(rule, choices, data)
             if rule.length:
-                lengths.append(Choice(rule.length, f"{DEFAULT_ORIGIN} {rule.circumstances()}".rstrip()))
+                lengths.append(Choice(rule.length, _origin(rule)))
 
     if init:
         choices |= _from_weights(init, record)
@@ -103,8 +103,12 @@ def can_cache_tokens(record: ModelRecord, encoder_lr: float, device: torch.devic
     return record.encodes_colour_alone and not encoder_lr and device.type == "cpu"
 
 
+def _origin(rule: Rule) -> str:
+    return f"{DEFAULT_ORIGIN} {rule.circumstances()}".rstrip()
+
+
 def _from_rule(rule: Rule, before: Choices, data: DataSummary | None) -> Choices:
-    origin = f"{DEFAULT_ORIGIN} {rule.circumstances()}".rstrip()
+    origin = _origin(rule)
     strength = rule.strength(data.train_count) if data else 1
     if strength == 1:
         return {name: Choice(value, origin) for name, value in rule.values.items()}
